@@ -1,0 +1,77 @@
+"""Command-line plumbing that fa-profile and fa-bench share."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+EXIT_CHECK_FAILED = 1
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+EXIT_CLOSED_PIPE = 141
+
+
+class CommandError(Exception):
+    """A failure that the user can put right. It is reported as a message, not a traceback."""
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that takes `--seq-lens` and `--seq_lens` alike, however declared."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, **options})
+
+    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if "--" in words else len(words)
+        return super().parse_args([*map(_with_hyphens, words[:end]), *words[end:]], namespace)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        return super().add_argument(*map(_with_hyphens, names), **options)
+
+
+def _with_hyphens(word: str) -> str:
+    return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that text from a file cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def run_command(
+    parser: Parser,
+    argv: Sequence[str] | None = None,
+    errors: tuple[type[Exception], ...] = (),
+) -> int:
+    """Calls the `handler` that the chosen subcommand set as a default; returns the exit status.
+
+    `CommandError`, `OSError` and any of `errors` become one message on stderr.
+    """
+    arguments = parser.parse_args(argv)
+    try:
+        status: int | None = arguments.handler(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader (`| head`) has left. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_CLOSED_PIPE
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    except (CommandError, OSError, *errors) as error:
+        print(f"{parser.prog}: error: {printable(_describe(error))}", file=sys.stderr)
+        return EXIT_ERROR
+    return status or 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

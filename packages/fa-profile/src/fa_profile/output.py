@@ -1,0 +1,114 @@
+"""Rows as a table, CSV or JSON. None is unknown: `n/a`, an empty cell and `null`."""
+
+import argparse
+import csv
+import itertools
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TextIO
+
+from prettytable import PrettyTable
+
+from fa_profile.command import printable
+
+Format = Literal["table", "csv", "json"]
+Row = Mapping[str, object]
+
+MAX_TABLE_ROWS = 2000
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str  # in the rows and in JSON
+    title: str  # heads the table and the CSV
+    spec: str = ""  # how the table formats a number, such as ".2f"; CSV and JSON keep every digit
+    only: tuple[Format, ...] = ("table", "csv", "json")
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds --csv and --json (as `format`) and --output."""
+    choice = parser.add_mutually_exclusive_group()
+    for name in ("csv", "json"):
+        choice.add_argument(
+            f"--{name}",
+            dest="format",
+            action="store_const",
+            const=name,
+            default="table",
+            help=f"write {name.upper()} instead of a table",
+        )
+    parser.add_argument("--output", type=Path, metavar="FILE", help="save to FILE, not to stdout")
+
+
+def emit(columns: Sequence[Column], rows: Iterable[Row], arguments: argparse.Namespace) -> None:
+    """Writes the rows as the flags of `add_output_flags` ask."""
+    if arguments.output is None:
+        write_rows(columns, rows, arguments.format, sys.stdout)
+        return
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.output.open("w", encoding="utf-8", newline="") as file:
+        write_rows(columns, rows, arguments.format, file)
+
+
+def write_rows(columns: Sequence[Column], rows: Iterable[Row], form: Format, file: TextIO) -> None:
+    """Writes the columns that `form` shows. A key that a row lacks is unknown."""
+    writer = {"table": _write_table, "csv": _write_csv, "json": _write_json}[form]
+    writer([column for column in columns if form in column.only], rows, file)
+
+
+def _write_table(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -> None:
+    remaining = iter(rows)
+    shown = list(itertools.islice(remaining, MAX_TABLE_ROWS))
+    table = PrettyTable([column.title for column in columns])
+    for column in columns:
+        is_text = any(isinstance(row.get(column.key), str | tuple) for row in shown)
+        table.align[column.title] = "l" if is_text else "r"
+    for row in shown:
+        table.add_row([_table_cell(row.get(column.key), column.spec) for column in columns])
+    print(table, file=file)
+    if next(remaining, None) is not None:
+        print(f"Only the first {MAX_TABLE_ROWS} rows; --csv and --json give all.", file=file)
+
+
+def _table_cell(value: object, spec: str) -> str:
+    if value is None:
+        return "n/a"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return format(value, spec)
+    return printable("\n".join(value) if isinstance(value, tuple) else str(value))
+
+
+def _write_csv(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(_csv_text(column.title) for column in columns)
+    for row in rows:
+        cells = (row.get(column.key) for column in columns)
+        writer.writerow([_csv_text(c) if isinstance(c, (str, tuple)) else c for c in cells])
+
+
+def _csv_text(value: str | tuple[str, ...]) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    text = printable("; ".join(value) if isinstance(value, tuple) else value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _write_json(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -> None:
+    """One object a line, so that no copy of the whole list is held."""
+    keys = [column.key for column in columns]
+    file.write("[")
+    separator = "\n"
+    for row in rows:
+        record = {key: row.get(key) for key in keys}
+        for key, value in record.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                record[key] = None  # JSON has no NaN
+        file.write(separator + json.dumps(record))
+        separator = ",\n"
+    file.write("\n]\n")
