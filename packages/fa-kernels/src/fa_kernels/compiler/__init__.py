@@ -1,0 +1,1 @@
+"""From a kernel's description to its cubin. Nothing here needs torch or a GPU."""

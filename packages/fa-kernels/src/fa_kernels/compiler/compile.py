@@ -1,0 +1,86 @@
+"""Compiles kernels through the cache."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fa_kernels.compiler import nvrtc
+from fa_kernels.compiler.cache import cached
+from fa_kernels.compiler.headers import CSRC, included_headers
+from fa_kernels.compiler.nvrtc import CompileError
+from fa_kernels.compiler.source import KernelSource
+
+# No fast math: the wrappers in ptx/ say where they approximate.
+_OPTIONS = ("-std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """A kernel's entry in the cache. The folder also holds its source, as kernel.cu."""
+
+    source: KernelSource
+    arch: str
+    folder: Path
+
+    @property
+    def cubin_path(self) -> Path:
+        return self.folder / "kernel.cubin"
+
+    @property
+    def log_path(self) -> Path:
+        return self.folder / "ptxas.log"
+
+    @property
+    def cubin(self) -> bytes:
+        return self.cubin_path.read_bytes()
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(encoding="utf-8")
+
+
+def compile_kernel(source: KernelSource, arch: str) -> CompiledKernel:
+    """The cubin of `source` for an architecture such as "sm_90a". Raises `CompileError`."""
+
+    def build(options: Sequence[str]) -> Mapping[str, bytes]:
+        cubin, log = nvrtc.compile_text(source.text, source.symbol, options, "CUBIN")
+        return {"kernel.cubin": cubin, "ptxas.log": log, "kernel.cu": source.text.encode()}
+
+    return CompiledKernel(source, arch, _through_cache(source, arch, build))
+
+
+def compile_ptx(source: KernelSource, arch: str) -> str:
+    """The PTX that ptxas is given for `source`."""
+
+    def build(options: Sequence[str]) -> Mapping[str, bytes]:
+        ptx, _ = nvrtc.compile_text(source.text, source.symbol, options, "PTX")
+        return {"kernel.ptx": ptx.rstrip(b"\0")}
+
+    folder = _through_cache(source, arch.replace("sm_", "compute_"), build)
+    return (folder / "kernel.ptx").read_text(encoding="utf-8")
+
+
+def compile_many(
+    sources: Iterable[KernelSource], arch: str
+) -> Iterator[CompiledKernel | CompileError]:
+    """Compile on every core, and yield in order. A refused kernel yields its error."""
+
+    def attempt(source: KernelSource) -> CompiledKernel | CompileError:
+        try:
+            return compile_kernel(source, arch)
+        except CompileError as error:
+            return error
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        yield from pool.map(attempt, sources)
+
+
+def _through_cache(
+    source: KernelSource, arch: str, build: Callable[[Sequence[str]], Mapping[str, bytes]]
+) -> Path:
+    options = [*_OPTIONS, f"-arch={arch}"]
+    # The headers count by content and not by path, so a wheel and a checkout share entries.
+    inputs = [str(nvrtc.version()), *options, source.text, *included_headers(source.text, [CSRC])]
+    return cached(f"{arch}-{source.symbol}", inputs, lambda: build([*options, f"-I{CSRC}"]))

@@ -1,0 +1,1 @@
+"""From a described launch to a running kernel."""

@@ -1,0 +1,33 @@
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fa_kernels.runtime.launch import TensorMapSpec
+
+class Device:
+    def __init__(self, index: int) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def capability(self) -> tuple[int, int]: ...
+    @property
+    def sm_count(self) -> int: ...
+    @property
+    def max_shared_bytes(self) -> int: ...
+
+class Kernel:
+    def __init__(
+        self, device: Device, cubin: bytes, symbol: str, threads: int, shared_bytes: int
+    ) -> None: ...
+
+class PreparedLaunch:
+    def __init__(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        params: bytes,
+        pointers: Sequence[tuple[int, int]],
+        tensor_maps: Sequence[tuple[int, TensorMapSpec]],
+        current_stream: Callable[[], int],
+    ) -> None: ...
+    def __call__(self, *tensors: torch.Tensor | None) -> None: ...

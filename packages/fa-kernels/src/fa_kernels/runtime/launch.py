@@ -1,0 +1,90 @@
+"""Describes a kernel launch without addresses, so that one description serves many calls."""
+
+import ctypes
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal
+
+from fa_kernels.compiler.source import KernelSource, leaf_fields
+
+# The ctypes type of a params field that holds a tensor map. Put such fields first: C++ aligns
+# them to 64 bytes or more, which ctypes cannot express.
+TensorMap = ctypes.c_uint8 * 128
+
+ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMapSpec:
+    """How TMA sees a tensor. Dimensions go from the innermost, which is contiguous, outwards."""
+
+    tensor: int  # which tensor argument
+    element: Literal["fp16", "bf16", "fp32"]
+    dims: tuple[int, ...]
+    strides_bytes: tuple[int, ...]  # of every dimension but the innermost
+    box: tuple[int, ...]
+    swizzle_bytes: Literal[0, 32, 64, 128] = 128
+    offset_bytes: int = 0  # from the tensor's data_ptr; may be negative
+
+    def __post_init__(self) -> None:
+        """Apply the driver's rules here, by name, and for the emulator too."""
+        rank = len(self.dims)
+        self._require(
+            1 <= rank <= 5 and len(self.box) == rank == len(self.strides_bytes) + 1,
+            "1 to 5 dimensions, as many box sizes, and one stride fewer",
+        )
+        # A dimension of size 1 is never stepped along, and torch gives it any stride at all.
+        outer = zip(self.dims[1:], self.strides_bytes, strict=True)
+        strides = tuple(stride if size > 1 else 0 for size, stride in outer)
+        object.__setattr__(self, "strides_bytes", strides)
+        row_bytes = self.box[0] * ELEMENT_BYTES[self.element]
+        self._require(all(1 <= size <= 2**32 for size in self.dims), "sizes from 1 to 2^32")
+        self._require(all(1 <= size <= 256 for size in self.box), "box sizes from 1 to 256")
+        self._require(all(0 <= stride < 2**40 for stride in strides), "strides from 0 to 2^40")
+        self._require(
+            all(n % 16 == 0 for n in (*strides, self.offset_bytes, row_bytes)),
+            "strides, an offset and a box row that are multiples of 16 bytes",
+        )
+        self._require(
+            self.swizzle_bytes == 0 or row_bytes <= self.swizzle_bytes,
+            "a box row no wider than its swizzle",
+        )
+
+    def _require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"A tensor map needs {rule}; got {self}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """A kernel, its grid and its one argument.
+
+    `pointers` and `tensor_maps` name the fields of `params` ("out", or "out.data" when nested)
+    that each call fills in from its tensor arguments. A pointer field's value in `params` is a
+    byte offset from the tensor's data_ptr, usually 0. An argument of None gives a null pointer
+    or a blank map. A launch of no blocks does nothing.
+    """
+
+    source: KernelSource
+    blocks: int
+    params: ctypes.Structure
+    pointers: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    tensor_maps: Mapping[str, TensorMapSpec] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.blocks < 2**31:
+            raise ValueError(f"A launch has at most 2^31 - 1 blocks; got {self.blocks}")
+
+    def pointer_slots(self) -> list[tuple[int, int]]:
+        """The byte offset in `params` of each pointer, with its tensor's index."""
+        offsets = self._offsets(ctypes.c_void_p)
+        return [(offsets[path], tensor) for path, tensor in self.pointers.items()]
+
+    def tensor_map_slots(self) -> list[tuple[int, TensorMapSpec]]:
+        """The byte offset in `params` of each tensor map, with its description."""
+        offsets = self._offsets(TensorMap)
+        return [(offsets[path], spec) for path, spec in self.tensor_maps.items()]
+
+    def _offsets(self, kind: "type[ctypes._CData]") -> dict[str, int]:
+        fields = leaf_fields(type(self.params))
+        return {path: offset for path, offset, size in fields if size == ctypes.sizeof(kind)}
