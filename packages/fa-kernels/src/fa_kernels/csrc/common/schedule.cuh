@@ -1,0 +1,151 @@
+// How a launch's query tiles are numbered, so that low numbers can start first and all SMs finish
+// together. fa_kernels/planning/schedule.py fills in the Schedule.
+#pragma once
+
+#include "common/mask.cuh"
+
+namespace fa {
+
+// A column is one head of one sequence for one KV split: a stack of query tiles. With pack_gqa it
+// is one KV head, and its rows run through that head's query heads, then through the queries.
+//
+// A ticket stands for one tile, or for two. Under a causal mask, tiles cost more the lower they
+// lie, and two things even that out. The first `paired_columns` give their last and first tile one
+// ticket, and so on inwards. The rest go in sections that are few enough columns wide to share L2,
+// each from its longest tiles to its shortest. A ragged batch has sections within each sequence.
+struct Schedule {
+  int* tickets_taken;  // zero at launch; only persistent blocks on a ragged batch use it
+  int tickets;
+  int column_tiles;  // unused with varlen
+  int paired_columns;
+  int section_columns;
+  int splits;
+};
+
+// One query tile against a range of key blocks.
+struct alignas(16) Work {
+  Sequence sequence;
+  int head;  // a KV head with pack_gqa
+  int split;
+  int first_row;
+  Range blocks;  // never empty: rows that see no key get one hidden block
+  int exists;
+
+  FA_DEVICE explicit operator bool() const { return exists; }
+
+  template <class Traits>
+  FA_DEVICE int kv_head(const Problem& problem) const {
+    return Traits::pack_gqa ? head : head / problem.group;
+  }
+};
+
+template <class Traits>
+FA_DEVICE int rows_per_query(const Problem& problem) {
+  return Traits::pack_gqa ? problem.group : 1;
+}
+
+template <class Traits, int kTileRows, int kBlockKeys>
+struct Tickets {
+  const Problem& problem;
+  const Schedule& schedule;
+
+  FA_DEVICE int tiles_on(int ticket) const { return ticket < paired_tickets() ? 2 : 1; }
+
+  // The work may not exist: a ragged sequence can have a spare tile, and a middle tile no partner.
+  FA_DEVICE Work work(int ticket, int member = 0) const {
+    if constexpr (Traits::varlen) {
+      const int batch = sequence_with_tile(ticket / sequence_columns());
+      const int first = first_tile_of(batch);
+      const Place place = in_sections(ticket - first * sequence_columns(), sequence_columns(),
+                                      first_tile_of(batch + 1) - first);
+      return work_at(batch, place.column, place.tile);
+    } else {
+      const Place place = dense_place(ticket, member);
+      if (place.tile < 0) return {};
+      return work_at(place.column / sequence_columns(), place.column % sequence_columns(),
+                     place.tile);
+    }
+  }
+
+ private:
+  struct Place {
+    int column, tile;
+  };
+
+  FA_DEVICE int splits() const { return Traits::split_kv ? schedule.splits : 1; }
+  FA_DEVICE int heads() const { return problem.heads / rows_per_query<Traits>(problem); }
+  FA_DEVICE int sequence_columns() const { return heads() * splits(); }
+  FA_DEVICE int column_pairs() const { return ceil_div(schedule.column_tiles, 2); }
+
+  FA_DEVICE int paired_tickets() const {
+    return Traits::causal && !Traits::varlen ? schedule.paired_columns * column_pairs() : 0;
+  }
+
+  FA_DEVICE Place dense_place(int ticket, int member) const {
+    if (ticket < paired_tickets()) {
+      const int low = ticket % column_pairs(), high = schedule.column_tiles - 1 - low;
+      return {ticket / column_pairs(), member == 0 ? high : low < high ? low : -1};
+    }
+    const int columns = problem.batch * sequence_columns() - schedule.paired_columns;
+    const Place place = in_sections(ticket - paired_tickets(), columns, schedule.column_tiles);
+    return {schedule.paired_columns + place.column, place.tile};
+  }
+
+  FA_DEVICE Place in_sections(int index, int columns, int tiles) const {
+    const int section_tickets = schedule.section_columns * tiles;
+    const int first_column = index / section_tickets * schedule.section_columns;
+    const int width = min(schedule.section_columns, columns - first_column);
+    const int within = index % section_tickets;
+    return {first_column + within % width, tiles - 1 - within / width};
+  }
+
+  // Granting each ragged sequence one spare tile numbers them all without a prefix sum.
+  // The last sequence is granted whatever remains.
+  FA_DEVICE int first_tile_of(int batch) const {
+    if (batch == 0) return 0;
+    if (batch == problem.batch) return schedule.tickets / sequence_columns();
+    const int queries_before = ptx::load_global(problem.cu_seqlens_q + batch);
+    return queries_before * rows_per_query<Traits>(problem) / kTileRows + batch;
+  }
+
+  FA_DEVICE int sequence_with_tile(int tile) const {
+    Range candidates{0, problem.batch};
+    while (candidates.size() > 1) {
+      const int middle = candidates.begin + candidates.size() / 2;
+      candidates = first_tile_of(middle) <= tile ? Range{middle, candidates.end}
+                                                 : Range{candidates.begin, middle};
+    }
+    return candidates.begin;
+  }
+
+  FA_DEVICE Work work_at(int batch, int column, int tile) const {
+    const Sequence sequence = Sequence::find<Traits>(problem, batch);
+    const int packed = rows_per_query<Traits>(problem);
+    const Range rows{tile * kTileRows, min((tile + 1) * kTileRows, sequence.seq_q * packed)};
+    const int split = Traits::split_kv ? column / heads() : 0;
+    const Range queries{rows.begin / packed, ceil_div(rows.end, packed)};
+    return {sequence,
+            column - split * heads(),
+            split,
+            rows.begin,
+            blocks_of(sequence, queries, split),
+            rows.size() > 0};
+  }
+
+  FA_DEVICE Range blocks_of(const Sequence& sequence, Range queries, int split) const {
+    const Visibility<Traits> visibility{problem, sequence};
+    const Range keys{visibility.keys_of(queries.begin).begin,
+                     visibility.keys_of(queries.end - 1).end};
+    Range blocks{keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
+    if constexpr (Traits::split_kv) {
+      const int share = ceil_div(blocks.size(), splits());
+      const int begin = blocks.begin + split * share;
+      blocks = {begin, min(begin + share, blocks.end)};
+    }
+    // A block past the last key is all zeros and all masked, so empty work needs no special path.
+    const int past_the_end = ceil_div(sequence.seq_k, kBlockKeys);
+    return keys.size() > 0 && blocks.size() > 0 ? blocks : Range{past_the_end, past_the_end + 1};
+  }
+};
+
+}  // namespace fa

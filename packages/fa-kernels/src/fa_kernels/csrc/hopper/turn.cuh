@@ -1,0 +1,34 @@
+// Ping-pong: warpgroups take turns to issue their products, so that one of them multiplies while
+// the others exponentiate. Left alone they drift into step, and then want the same unit at once.
+#pragma once
+
+#include "hopper/matmul.cuh"
+
+namespace fa::hopper {
+
+// Each warpgroup waits at its own named barrier for the warpgroup before it.
+template <int kWarpgroups, bool kEnabled>
+class Turn {
+ public:
+  FA_DEVICE explicit Turn(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+
+  FA_DEVICE void wait() const {
+    if constexpr (kEnabled) ptx::barrier_wait(kFirstBarrier + warpgroup_, kParties);
+  }
+
+  FA_DEVICE void pass() const {
+    const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
+    if constexpr (kEnabled) ptx::barrier_arrive(kFirstBarrier + next, kParties);
+  }
+
+ private:
+  static_assert(!kEnabled || kWarpgroups > 1, "ping_pong needs at least two consumers");
+  static constexpr int kFirstBarrier = 1;  // 0 belongs to sync_block()
+  static constexpr int kParties = 2 * kWarpgroupThreads;
+
+  int warpgroup_;
+};
+
+}  // namespace fa::hopper

@@ -1,0 +1,62 @@
+// The Tensor Memory Accelerator (sm_90): one thread moves a whole box of a tensor. Parts of the box
+// that lie outside the tensor load as zeros and are not stored.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fa::ptx {
+
+// Encoded on the host: a tensor's address, sizes and strides, and the box's shape and swizzle.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A box's corner in a five-dimensional tensor, innermost axis first.
+struct BoxCorner {
+  int at[5];
+};
+
+FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Counts the whole box's bytes on `barrier` as they land.
+FA_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
+      "r"(corner.at[4]), "r"(barrier)
+      : "memory");
+}
+
+// Brings a box as far as L2.
+FA_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
+               "r"(corner.at[4])
+               : "memory");
+}
+
+FA_DEVICE void tma_store(const TensorMap& map, BoxCorner corner, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
+      "[%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
+      "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
+      "r"(source)
+      : "memory");
+}
+
+// Closes a group of this thread's stores.
+FA_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest kPending groups have read their shared memory.
+template <int kPending>
+FA_DEVICE void tma_store_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// TMA and wgmma do not see a thread's ordinary writes to shared memory until it has run this.
+FA_DEVICE void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace fa::ptx
