@@ -1,0 +1,85 @@
+"""The config that a call gets when neither the caller nor a tuning file names one."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fa_configs.architectures import ARCHITECTURES, HOPPER, get_architecture
+from fa_configs.config import HEAD_TILES, KernelConfig, head_tile
+from fa_configs.enums import DType
+from fa_configs.hopper import HopperForwardKernelConfig
+from fa_configs.portable import FlashForwardKernelConfig
+from fa_configs.traits import DENSE, Traits
+
+# By kind of call and tile width: a config that lacks only its dtype and d_head.
+_Table = dict[tuple[str, int], Callable[[DType, int], KernelConfig]]
+
+_hopper = HopperForwardKernelConfig
+_hopper_decode = partial(_hopper, B_r=64, ping_pong=False, tma_store=False)
+
+_HOPPER: _Table = {
+    ("dense", 64): partial(_hopper, B_r=128, B_c=192),
+    ("dense", 128): partial(_hopper, B_r=128, B_c=128),
+    ("dense", 192): partial(_hopper, B_r=128, B_c=96, q_in_registers=False),
+    ("dense", 256): partial(_hopper, B_r=128, B_c=80, q_in_registers=False, tma_store=False),
+    ("masked", 64): partial(_hopper, B_r=128, B_c=128),
+    ("masked", 128): partial(_hopper, B_r=128, B_c=128),
+    ("masked", 192): partial(_hopper, B_r=128, B_c=96, q_in_registers=False),
+    ("masked", 256): partial(_hopper, B_r=128, B_c=64, q_in_registers=False),
+    ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
+    ("decode", 128): partial(_hopper_decode, B_c=128, stages=3),
+    ("decode", 192): partial(_hopper_decode, B_c=64, stages=4),
+    ("decode", 256): partial(_hopper_decode, B_c=32, stages=6),
+}
+
+_portable = partial(
+    FlashForwardKernelConfig,
+    async_copy=True,
+    eager_load_blocks=True,
+    swizzled=True,
+    Q_mma_load_K_tiles=2,
+    K_mma_load_K_tiles=2,
+    V_mma_load_K_tiles=2,
+    mma_double_buffer_loads=False,
+    optimized_softmax=True,
+)
+
+# Every entry fits the 99 KB of sm_86, sm_89 and sm_120.
+_PORTABLE: _Table = {
+    ("dense", 64): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
+    ("dense", 128): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
+    ("dense", 192): partial(_portable, B_r=64, B_c=64, n_warps=4),
+    ("dense", 256): partial(_portable, B_r=64, B_c=32, n_warps=4),
+    ("decode", 64): partial(_portable, B_r=16, B_c=64, n_warps=1),
+    ("decode", 128): partial(_portable, B_r=16, B_c=64, n_warps=1),
+    ("decode", 192): partial(_portable, B_r=16, B_c=64, n_warps=1),
+    ("decode", 256): partial(_portable, B_r=16, B_c=32, n_warps=1),
+}
+
+
+def default_config(arch: str, dtype: DType, d_head: int, traits: Traits = DENSE) -> KernelConfig:
+    """The forward config for a head size, which is rounded up to a tile width.
+
+    It never depends on lengths or batch, so those never cause a compilation.
+    """
+    table = _HOPPER if get_architecture(arch).name == HOPPER else _PORTABLE
+    width = head_tile(d_head)
+    if traits.is_decode:
+        kind = "decode"
+    elif (traits.causal or traits.window) and ("masked", width) in table:
+        kind = "masked"
+    else:
+        kind = "dense"
+    return table[kind, width](dtype, width)
+
+
+def default_configs() -> list[KernelConfig]:
+    """Every config that `default_config` can return."""
+    return sorted(
+        {
+            default_config(arch, dtype, d_head, traits)
+            for arch in ARCHITECTURES
+            for dtype in DType
+            for d_head in HEAD_TILES
+            for traits in (DENSE, Traits(causal=True), Traits(split_kv=True))
+        }
+    )

@@ -1,0 +1,79 @@
+"""The config of the Hopper forward kernel (TMA, `wgmma`, warp specialisation)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fa_configs.architectures import ARCHITECTURES, HOPPER
+from fa_configs.config import KernelConfig
+from fa_configs.enums import ELEMENT_BYTES, Pass, SoftmaxMode
+from fa_configs.traits import DENSE, Traits
+
+WARPGROUP_THREADS = 128
+WARPGROUP_ROWS = 64
+PANEL_COLUMNS = 64
+CONTROL_BYTES = 1024  # barriers and the work queue
+MAX_STAGES = 8
+# By B_r: the registers that a consumer thread can spend on fragments.
+FRAGMENT_REGISTER_BUDGET = {64: 240, 128: 208, 192: 144}
+
+
+@dataclass(frozen=True)
+class HopperForwardKernelConfig(KernelConfig):
+    """How the Hopper kernel computes the forward pass."""
+
+    FAMILY = "hopper"
+    PASS = Pass.FORWARD
+
+    stages: int = 2  # tiles in each of the K and V rings
+    ping_pong: bool = True  # consumers take turns on the tensor cores
+    persistent: bool = True  # one block per SM walks many work items
+    overlap_items: bool = True  # an item's first QK goes out with the last PV of the one before
+    q_in_registers: bool = True
+    softmax: SoftmaxMode = SoftmaxMode.SPECULATIVE
+    tma_store: bool = True  # O leaves through shared memory and TMA
+
+    @property
+    def threads(self) -> int:
+        """A producer warpgroup, and a consumer warpgroup for each 64 rows."""
+        return WARPGROUP_THREADS * (1 + self.B_r // WARPGROUP_ROWS)
+
+    def shared_bytes(self, traits: Traits = DENSE) -> int:
+        """Q, the K and V rings, and staging for all of O if that fits, else for one panel."""
+        d_value = self.d_value(traits)
+        rings = self.stages * self.B_c * (self.d_head + d_value)
+        unstaged = ELEMENT_BYTES * (self.B_r * self.d_head + rings) + CONTROL_BYTES
+        if not self.tma_store:
+            return unstaged
+        whole = unstaged + ELEMENT_BYTES * self.B_r * d_value
+        if whole <= ARCHITECTURES[HOPPER].max_shared_bytes:
+            return whole
+        return unstaged + ELEMENT_BYTES * self.B_r * PANEL_COLUMNS
+
+    def fragment_registers(self, traits: Traits = DENSE) -> int:
+        """Registers of a consumer thread that hold O, the scores, the probabilities and Q."""
+        q = self.d_head // 4 if self.q_in_registers else 0
+        return self.d_value(traits) // 2 + self.B_c // 2 + self.B_c // 4 + q
+
+    def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        budget = FRAGMENT_REGISTER_BUDGET.get(self.B_r)
+        if budget is None:
+            yield f"B_r must be one of {tuple(FRAGMENT_REGISTER_BUDGET)}, not {self.B_r}"
+        elif (needed := self.fragment_registers(traits)) > budget:
+            yield (
+                f"fragment registers must fit: {needed} needed, B_r = {self.B_r} leaves {budget}; "
+                f"lower B_c or turn q_in_registers off"
+            )
+        if not 32 <= self.B_c <= 256:
+            yield f"B_c must be from 32 to 256, not {self.B_c}"
+        if not 1 <= self.stages <= MAX_STAGES:
+            yield f"stages must be from 1 to {MAX_STAGES}, not {self.stages}"
+        if self.ping_pong and self.B_r < 2 * WARPGROUP_ROWS:
+            yield "ping_pong needs two consumers, so B_r of 128 or more"
+        if self.overlap_items and not self.persistent:
+            yield "overlap_items needs persistent"
+        if traits.pack_gqa and not self.q_in_registers:
+            yield "pack_gqa needs q_in_registers"
+        if traits.is_decode and self.tma_store:
+            yield "pack_gqa and split_kv need tma_store off"
+        if traits.padded_head or traits.row_stride:
+            yield "padded_head and row_stride are traits of the portable kernel only"

@@ -1,0 +1,82 @@
+"""The config of the portable forward kernel (`cp.async`, `ldmatrix`, `mma.sync`)."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fa_configs.config import MMA_TILE, KernelConfig
+from fa_configs.enums import ELEMENT_BYTES, Pass
+from fa_configs.traits import DENSE, Traits
+
+WARP_SIZE = 32
+WARP_COUNTS = (1, 2, 4, 8)
+FRAGMENT_WIDTH = 8
+
+
+@dataclass(frozen=True)
+class FlashForwardKernelConfig(KernelConfig):
+    """How the portable kernel, or a step of the ladder, computes the forward pass."""
+
+    FAMILY = "portable"
+    PASS = Pass.FORWARD
+    WORDS: ClassVar[Mapping[str, str]] = {
+        "async_copy": "async",
+        "eager_load_blocks": "eager",
+        "Q_mma_load_K_tiles": "load_{}_{}_{}_tiles",
+        "K_mma_load_K_tiles": "load_{}_{}_{}_tiles",
+        "V_mma_load_K_tiles": "load_{}_{}_{}_tiles",
+        "mma_double_buffer_loads": "buffer",
+        "optimized_softmax": "opt_softmax",
+    }
+
+    n_warps: int  # warps that split B_r
+    async_copy: bool  # cp.async instead of plain 16-byte copies
+    eager_load_blocks: bool  # request K and V ahead of their use
+    swizzled: bool  # XOR-swizzled shared memory
+    # Fragments loaded per slice of the reduction axis; 0 loads the whole operand.
+    Q_mma_load_K_tiles: int
+    K_mma_load_K_tiles: int
+    V_mma_load_K_tiles: int
+    mma_double_buffer_loads: bool  # load the next slice before multiplying this one
+    optimized_softmax: bool  # fold the scale into one FMA before exp2
+    speculative_softmax: bool = False  # see SoftmaxMode.SPECULATIVE
+
+    @property
+    def threads(self) -> int:
+        return WARP_SIZE * self.n_warps
+
+    def shared_bytes(self, traits: Traits = DENSE) -> int:
+        """One tile each of Q, K and V. O leaves through Q's."""
+        q_and_k = (self.B_r + self.B_c) * self.d_head
+        return ELEMENT_BYTES * (q_and_k + self.B_c * self.d_value(traits))
+
+    def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        if self.n_warps not in WARP_COUNTS:
+            yield f"n_warps must be one of {WARP_COUNTS}, not {self.n_warps}"
+        elif self.B_r <= 0 or self.B_r % (MMA_TILE * self.n_warps):
+            yield (
+                f"B_r / n_warps must be a positive multiple of {MMA_TILE}, "
+                f"not {self.B_r} / {self.n_warps}"
+            )
+        if self.eager_load_blocks and not self.async_copy:
+            yield "eager_load_blocks needs async_copy"
+        if self.Q_mma_load_K_tiles not in (0, self.K_mma_load_K_tiles):
+            yield "Q_mma_load_K_tiles must be 0 or equal K_mma_load_K_tiles"
+        yield from self._broken_slice_rules("Q_mma_load_K_tiles", "d_head")
+        yield from self._broken_slice_rules("K_mma_load_K_tiles", "d_head")
+        yield from self._broken_slice_rules("V_mma_load_K_tiles", "B_c")
+
+    def _broken_slice_rules(self, field: str, axis: str) -> Iterator[str]:
+        count, extent = getattr(self, field), getattr(self, axis)
+        if count == 0:
+            return
+        width = count * FRAGMENT_WIDTH
+        if count < 2 or count.bit_count() != 1:
+            yield f"{field} must be 0 or a power of two from 2, not {count}"
+        elif extent % width:
+            yield f"{field} = {count} makes slices of {width}, which must divide {axis} = {extent}"
+        elif self.mma_double_buffer_loads and extent < 2 * width:
+            yield (
+                f"mma_double_buffer_loads needs two slices, "
+                f"but {field} = {count} covers all of {axis} = {extent}"
+            )

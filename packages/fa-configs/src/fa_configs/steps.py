@@ -1,0 +1,134 @@
+"""The optimisation ladder as data: each step's technique, default config and switches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fa_configs.config import KernelConfig
+from fa_configs.enums import DType, SoftmaxMode
+from fa_configs.hopper import HopperForwardKernelConfig
+from fa_configs.portable import FlashForwardKernelConfig
+
+PORTABLE_STEP = 16  # earlier steps live in previous_kernels; later ones are Hopper configs
+LADDER_D_HEAD = 128
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    technique: str
+    config: KernelConfig  # what the step runs unless it is given another
+    # The switches that no earlier step has, each with the lowest value that turns it on.
+    introduces: Mapping[str, int] = field(hash=False)
+
+    @property
+    def name(self) -> str:
+        return f"src_{self.number}"
+
+    @property
+    def is_previous_kernel(self) -> bool:
+        """Whether the step has a source of its own, and so is dense, d_head 128, whole tiles."""
+        return self.number < PORTABLE_STEP
+
+    def default_config(self, dtype: DType) -> KernelConfig:
+        return replace(self.config, dtype=dtype)
+
+    def broken_rules(self, config: KernelConfig) -> list[str]:
+        """Why this step cannot run `config`, beyond the config's own rules."""
+        family = type(self.config)
+        if type(config) is not family:
+            return [f"it takes a {family.__name__}, not a {type(config).__name__}"]
+        broken = [
+            f"{switch} arrives in {later.name}"
+            for later in STEPS[self.number :]
+            for switch, lowest in later.introduces.items()
+            if type(later.config) is family and getattr(config, switch) >= lowest
+        ]
+        if self.is_previous_kernel and config.d_head != LADDER_D_HEAD:
+            broken.append(f"d_head must be {LADDER_D_HEAD}, not {config.d_head}")
+        return broken
+
+    def accepts(self, config: KernelConfig) -> bool:
+        return not self.broken_rules(config)
+
+    def validate(self, config: KernelConfig) -> None:
+        """Raises a `ValueError` that names each field this step does not have yet."""
+        if broken := self.broken_rules(config):
+            raise ValueError(f"{self.name} cannot run {config}: {'; '.join(broken)}")
+
+
+def _build_ladder() -> tuple[Step, ...]:
+    steps: list[Step] = []
+
+    def add(technique: str, start: KernelConfig | None = None, **switches: Any) -> None:
+        """The next step: `start`, or else the config of the step before, with `switches` on."""
+        config = replace(start or steps[-1].config, **switches)
+        steps.append(Step(len(steps) + 1, technique, config, switches))
+
+    naive = FlashForwardKernelConfig(
+        DType.FP16, LADDER_D_HEAD, 64, 64, 4, True, False, False, 0, 0, 0, False, False
+    )
+    add("Tiled attention on tensor cores with an online softmax", naive)
+    add("Swizzled shared memory", swizzled=True)
+    add("K and V requested ahead of their use", eager_load_blocks=True)
+    add(
+        "Operands loaded one slice at a time, between MMAs",
+        Q_mma_load_K_tiles=2,
+        K_mma_load_K_tiles=2,
+        V_mma_load_K_tiles=2,
+    )
+    add("Double-buffered register slices", mma_double_buffer_loads=True)
+    add("Softmax scale folded into one FMA", optimized_softmax=True)
+
+    searched: dict[str, Any] = {"mma_double_buffer_loads": False, "Q_mma_load_K_tiles": 0}
+    add("The best config of a search", replace(steps[-1].config, **searched))
+    tall: dict[str, Any] = {"B_r": 128, "Q_mma_load_K_tiles": 2}
+    add("Swizzled offsets computed once per thread", replace(steps[-1].config, **tall))
+    add("Adjacent K registers and serpentine MMA order")
+    add("First KV block peeled off the loop")
+    add("Precomputed offsets for the output's stores")
+    add("K and V addressed by block index; one reciprocal per row")
+    add("KV blocks walked last to first")
+    add("Wide output stores that bypass L1")
+    add("Shared tiles as panels of 64 columns")
+    add("Row stride fixed at compile time")
+    # The portable kernel has this switch, but the technique gets its own step on Hopper.
+    steps[-1] = replace(steps[-1], introduces={"speculative_softmax": True})
+
+    plain = HopperForwardKernelConfig(
+        DType.FP16,
+        LADDER_D_HEAD,
+        B_r=128,
+        B_c=128,
+        ping_pong=False,
+        persistent=False,
+        overlap_items=False,
+        q_in_registers=False,
+        softmax=SoftmaxMode.PLAIN,
+    )
+    add("TMA, wgmma and a producer warpgroup", plain)
+    add("Ping-pong between two consumer warpgroups", ping_pong=True)
+    add("Persistent blocks", persistent=True)
+    add("Overlap across work items", overlap_items=True)
+    add("Q held in registers", q_in_registers=True)
+    add("Lazy rescaling", softmax=SoftmaxMode.LAZY)
+    add("Speculative softmax", softmax=SoftmaxMode.SPECULATIVE)
+    return tuple(steps)
+
+
+STEPS = _build_ladder()
+
+
+def get_step(version: str) -> Step:
+    for step in STEPS:
+        if step.name == version:
+            return step
+    known = ", ".join(step.name for step in STEPS)
+    raise ValueError(f"unknown version {version!r}: the known ones are {known}")
+
+
+def resolve_versions(value: str) -> list[Step]:
+    """The steps that a `--version` value names: `all`, or a comma-separated list."""
+    if value.strip() == "all":
+        return list(STEPS)
+    return list(dict.fromkeys(get_step(name.strip()) for name in value.split(",")))

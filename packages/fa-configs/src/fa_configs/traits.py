@@ -1,0 +1,36 @@
+"""What a kernel computes, as far as it is fixed at compile time."""
+
+from dataclasses import dataclass
+
+from fa_configs.fields import check_types
+
+
+@dataclass(frozen=True, order=True)
+class Traits:
+    """Everything is off by default: dense, unmasked attention."""
+
+    causal: bool = False  # keys are bounded on the right: a causal mask, or a right window
+    window: bool = False  # keys are bounded on the left
+    varlen: bool = False
+    kv_cache: bool = False
+    page_rows: int = 0  # rows per copy from a paged cache, gcd(page_size, B_c); 0 is not paged
+    softcap: bool = False
+    alibi: bool = False
+    sinks: bool = False
+    signed_scale: bool = False  # softmax_scale is zero or negative
+    split_kv: bool = False
+    pack_gqa: bool = False
+    d_value: int = 0  # tile width of V and O; 0 is the config's d_head
+    padded_head: bool = False  # the real head is narrower than the tile (portable only)
+    row_stride: int = 0  # elements between rows of Q, K, V and O (portable only); 0 is run-time
+
+    def __post_init__(self) -> None:
+        check_types(self)
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether there are so few query rows that the narrow decode configs suit."""
+        return self.pack_gqa or self.split_kv
+
+
+DENSE = Traits()

@@ -1,0 +1,108 @@
+"""The tuning file: the winning config for each kind of call on one model of GPU."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fa_configs.config import KernelConfig
+from fa_configs.enums import DType, Pass
+from fa_configs.parsing import parse_kernel_name_into_config
+
+FORMAT = "fa-tuning"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TuningKey:
+    pass_: Pass
+    dtype: DType
+    d_head: int  # the tile width
+    causal: bool
+
+    @classmethod
+    def of(cls, config: KernelConfig, causal: bool) -> "TuningKey":
+        return cls(config.PASS, config.dtype, config.d_head, causal)
+
+
+Tuning = dict[TuningKey, KernelConfig]
+
+
+def read_tuning(path: Path) -> Tuning:
+    """The file's entries; none if it does not exist. Raises `ValueError` if it is unusable."""
+    try:
+        with path.open("rb") as file:
+            return _parse(file.read(MAX_FILE_BYTES + 1))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot use the tuning file {path}: {error}. Fix or delete it") from None
+
+
+def merge_tuning(path: Path, winners: Mapping[TuningKey, KernelConfig]) -> Tuning:
+    """Adds `winners` to the file and returns all its entries. An unusable file is left alone."""
+    merged = read_tuning(path) | dict(winners)
+    write_tuning(path, merged)
+    return merged
+
+
+def write_tuning(path: Path, tuning: Mapping[TuningKey, KernelConfig]) -> None:
+    """Replaces the file in one step, so that a reader sees all of the old or all of the new."""
+    for key, config in tuning.items():
+        if key != TuningKey.of(config, key.causal):
+            raise ValueError(f"{config} has another pass, dtype or d_head than {key}")
+        config.validate()
+    rows = sorted((config, key.causal) for key, config in tuning.items())
+    entries = [{"causal": causal, "config": config.short_form()} for config, causal in rows]
+    document = {"format": FORMAT, "version": FORMAT_VERSION, "entries": entries}
+
+    path = path.resolve()  # write through a symbolic link, not over it
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(json.dumps(document, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _parse(data: bytes) -> Tuning:
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than {MAX_FILE_BYTES} bytes")
+    try:
+        document = json.loads(data)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it lacks "format": "{FORMAT}"')
+    if (version := document.get("version")) != FORMAT_VERSION:
+        raise ValueError(f"it has version {version!r}, and this release reads {FORMAT_VERSION}")
+    if not isinstance(document.get("entries"), list):
+        raise ValueError('it lacks a list of "entries"')
+
+    tuning: Tuning = {}
+    for number, entry in enumerate(document["entries"], start=1):
+        try:
+            key, config = _parse_entry(entry)
+        except ValueError as error:
+            raise ValueError(f"entry {number}: {error}") from None
+        if key in tuning:
+            raise ValueError(f"entry {number} repeats a pass, dtype, d_head and causal")
+        tuning[key] = config
+    return tuning
+
+
+def _parse_entry(entry: Any) -> tuple[TuningKey, KernelConfig]:
+    match entry:
+        case {"causal": bool(causal), "config": str(name)}:
+            config = parse_kernel_name_into_config(name)
+            config.validate()
+            return TuningKey.of(config, causal), config
+    raise ValueError('expected "causal" (true or false) and "config" (a name)')
