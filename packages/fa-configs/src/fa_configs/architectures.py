@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 KIB = 1024
+WARP_SIZE = 32
 RESERVED_SHARED_BYTES = KIB  # what the driver keeps of shared memory for each block
 
 

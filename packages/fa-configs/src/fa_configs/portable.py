@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fa_configs.architectures import WARP_SIZE
 from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.enums import ELEMENT_BYTES, Pass
 from fa_configs.traits import DENSE, Traits
 
-WARP_SIZE = 32
 WARP_COUNTS = (1, 2, 4, 8)
 FRAGMENT_WIDTH = 8
 
