@@ -7,6 +7,7 @@ from pathlib import Path
 from fa_profile.command import CommandError
 
 MAX_LINE_CHARS = 1 << 20
+MAX_WARNINGS = 20
 
 
 class InputError(CommandError, ValueError):
@@ -14,6 +15,25 @@ class InputError(CommandError, ValueError):
 
     def __init__(self, source: str, line: int | None, cause: str) -> None:
         super().__init__(located(source, line, cause))
+
+
+class Warnings:
+    """The first few warnings about a file, and a count of the rest."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._kept: list[str] = []
+        self._dropped = 0
+
+    def add(self, line: int, message: str) -> None:
+        if len(self._kept) < MAX_WARNINGS:
+            self._kept.append(located(self._source, line, message))
+        else:
+            self._dropped += 1
+
+    def messages(self) -> tuple[str, ...]:
+        rest = located(self._source, None, f"{self._dropped} more warnings")
+        return (*self._kept, rest) if self._dropped else tuple(self._kept)
 
 
 def located(source: str, line: int | None, message: str) -> str:

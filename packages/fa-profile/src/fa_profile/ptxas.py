@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fa_profile.inputs import InputError, located, read_lines, source_name
+from fa_profile.inputs import InputError, Warnings, located, read_lines, source_name
 
 MAX_FUNCTIONS = 1_000_000
-MAX_WARNINGS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +57,7 @@ def read_ptxas_log(path: str | Path) -> PtxasLog:
 
 def parse_ptxas_log(text: str | Iterable[str], source: str = "<log>") -> PtxasLog:
     """Reads a build log, as one string or as lines. Raises `InputError` if it lists no kernel."""
-    parser = _Parser(source)
+    parser = _Parser(source, Warnings(source))
     for number, line in enumerate(text.split("\n") if isinstance(text, str) else text, 1):
         if "ptxas" in line or "stack frame" in line:
             parser.read(number, line)
@@ -101,10 +100,9 @@ class _Parser:
     """
 
     source: str
+    warnings: Warnings
     kernels: list[PtxasRecord | None] = field(default_factory=list)
     device_functions: list[PtxasRecord] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    warning_count: int = 0
     open: dict[str, list[_Draft]] = field(default_factory=dict)  # by name
     open_count: int = 0
     used_lines_due: int = 0
@@ -151,7 +149,7 @@ class _Parser:
 
     def on_frame(self, stack_frame: int, spill_stores: int, spill_loads: int) -> None:
         if not self.frames_due:
-            self.warn(self.line, "skipped spill figures that follow no function name")
+            self.warnings.add(self.line, "skipped spill figures that follow no function name")
             return
         self.frames_seen += 1
         name = self.frames_due[0]
@@ -159,7 +157,9 @@ class _Parser:
         sizes = {"stack_frame": stack_frame, "spill_stores": spill_stores}
         sizes["spill_loads"] = spill_loads
         if len(self.frames_due) > 1 or len(drafts) > 1:
-            self.warn(self.line, "parallel builds overlap, so these spill figures are ambiguous")
+            self.warnings.add(
+                self.line, "parallel builds overlap, so these spill figures are ambiguous"
+            )
         elif drafts:
             drafts[0].fields.update(sizes)
         else:
@@ -178,11 +178,13 @@ class _Parser:
             return
         self.settle()
         if self.used_lines_due == 0:
-            self.warn(self.line, "skipped a `Used` line that follows no kernel name")
+            self.warnings.add(self.line, "skipped a `Used` line that follows no kernel name")
             return
         self.used_lines_due -= 1
         if self.open_count > 1:
-            self.warn(self.line, "parallel builds overlap, so this `Used` line is ambiguous")
+            self.warnings.add(
+                self.line, "parallel builds overlap, so this `Used` line is ambiguous"
+            )
             if self.used_lines_due == 0:
                 self.close_all()
             return
@@ -204,7 +206,7 @@ class _Parser:
     def on_note(self, message: str) -> None:
         subject = _NOTE_SUBJECT.search(message)
         if subject is None:
-            self.warn(self.line, f"ptxas: {message}")
+            self.warnings.add(self.line, f"ptxas: {message}")
         elif not message.startswith("Registers are spilled"):  # -warn-spills repeats the frame
             note = message[: subject.start()] + message[subject.end() :]
             if drafts := self.open.get(subject[1]):
@@ -231,11 +233,6 @@ class _Parser:
             cause = f"more than {MAX_FUNCTIONS:,} functions; split the log"
             raise InputError(self.source, self.line, cause)
 
-    def warn(self, line: int, message: str) -> None:
-        self.warning_count += 1
-        if self.warning_count <= MAX_WARNINGS:
-            self.warnings.append(located(self.source, line, message))
-
     def finish(self) -> PtxasLog:
         self.settle()
         truncation = None
@@ -246,12 +243,10 @@ class _Parser:
             self.close_all()
         for name, notes in self.notes.items():
             for note, line in notes.items():
-                self.warn(line, f"ptxas, about {name}: {note}")
-        if self.warning_count > MAX_WARNINGS:
-            more = f"{self.warning_count - MAX_WARNINGS} more warnings"
-            self.warnings.append(located(self.source, None, more))
+                self.warnings.add(line, f"ptxas, about {name}: {note}")
+        warnings = self.warnings.messages()
         if not self.kernels:
             cause = "no `ptxas info : Compiling entry function` line; build with `-Xptxas -v`"
-            raise InputError(self.source, None, "\n".join([cause, *self.warnings]))
+            raise InputError(self.source, None, "\n".join([cause, *warnings]))
         kernels = tuple(kernel for kernel in self.kernels if kernel is not None)
-        return PtxasLog(kernels, tuple(self.device_functions), tuple(self.warnings), truncation)
+        return PtxasLog(kernels, tuple(self.device_functions), warnings, truncation)
