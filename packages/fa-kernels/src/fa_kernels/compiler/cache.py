@@ -7,6 +7,7 @@ publish a good one, and an entry that no longer matches its name is known to be 
 
 import atexit
 import functools
+import glob
 import hashlib
 import os
 import shutil
@@ -45,12 +46,13 @@ def cached(name: str, inputs: Iterable[str], build: Callable[[], Mapping[str, by
 
 
 def _find(slot: Path) -> Path | None:
-    for entry in sorted(slot.glob("[!.]*")):
+    for name in sorted(glob.glob("*", root_dir=slot)):  # skips drafts, and what it may not read
+        entry = slot / name
         try:
             files = {path.name: path.read_bytes() for path in entry.iterdir()}
         except OSError:
             continue
-        if entry.name.startswith(_checksum(files)):
+        if name.startswith(_checksum(files)):
             return entry
     return None
 

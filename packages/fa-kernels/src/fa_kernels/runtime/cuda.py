@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fa_configs.architectures import architecture_for
 from fa_kernels.compiler.compile import compile_kernel
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.runtime.launch import Launch
@@ -12,39 +13,28 @@ from fa_kernels.runtime.launch import Launch
 if TYPE_CHECKING:
     from fa_kernels.runtime import _launcher
 
-# Newest first. A cubin also runs on later minor versions of its compute capability.
-_ARCHITECTURES = {
-    (12, 0): "sm_120",
-    (10, 0): "sm_100",
-    (9, 0): "sm_90a",
-    (8, 9): "sm_89",
-    (8, 6): "sm_86",
-    (8, 0): "sm_80",
-}
 
-
-def architecture_for(name: str, major: int, minor: int) -> str:
-    for capability, arch in _ARCHITECTURES.items():
-        if capability[0] == major and capability[1] <= minor:
-            return arch
-    raise RuntimeError(
-        f"{name} has compute capability {major}.{minor}, and the kernels need 8.x, 9.0, 10.x or "
-        "12.x (Ampere or newer). Use another GPU, or check a kernel on CPU tensors inside "
-        '`with fa_kernels.emulate("sm_80"):`.'
-    )
+def architecture_of(name: str, major: int, minor: int) -> str:
+    try:
+        return architecture_for(major, minor).name
+    except ValueError as error:
+        raise RuntimeError(
+            f"{name}: {error}. Use an Ampere or newer GPU, or check a kernel on CPU tensors inside "
+            '`with fa_kernels.emulate("sm_80"):`.'
+        ) from None
 
 
 class CudaBackend:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, driver_library: str = "libcuda.so.1") -> None:
         # Imported here so that the emulator and the compiler also work from an unbuilt checkout.
         from fa_kernels.runtime import _launcher
 
         self._launcher = _launcher
-        self._device = _launcher.Device(index)
+        self._device = _launcher.Device(index, driver_library)
         self._index = index
         self._kernels: dict[KernelSource, _launcher.Kernel] = {}
         self.name = self._device.name
-        self.arch = architecture_for(self.name, *self._device.capability)
+        self.arch = architecture_of(self.name, self._device.major, self._device.minor)
         self.sm_count = self._device.sm_count
         self.max_shared_bytes = self._device.max_shared_bytes
 

@@ -1,0 +1,125 @@
+// The hot path of every attention call: fill in addresses and launch. Tensors and streams arrive
+// as Python objects and integers, so this links against no torch and survives its upgrades.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "device.h"
+#include "tensor_map.h"
+
+namespace py = pybind11;
+
+namespace fa {
+
+// Immutable once built, and each call works on its own copy of the params: any thread may call it.
+class PreparedLaunch {
+ public:
+  PreparedLaunch(const Kernel& kernel, unsigned blocks, const std::string& params,
+                 const std::vector<std::pair<size_t, size_t>>& pointers,
+                 const std::vector<std::pair<size_t, py::object>>& tensor_maps,
+                 py::object current_stream)
+      : kernel_(kernel),
+        blocks_(blocks),
+        params_(params),
+        current_stream_(std::move(current_stream)) {
+    if (params.size() > kMaxParamsBytes) throw py::value_error("params exceed 4096 bytes");
+    for (const auto& [offset, tensor] : pointers) pointers_.push_back({offset, tensor});
+    for (const auto& [offset, spec] : tensor_maps) {
+      maps_.push_back({offset, spec.attr("tensor").cast<size_t>(), TensorMapLayout(spec)});
+    }
+  }
+
+  void operator()(const py::args& tensors) const {
+    if (blocks_ == 0) return;
+    const Driver& driver = kernel_.device.driver;
+    CurrentDevice current(kernel_.device);  // encoding a tensor map needs a context too
+
+    alignas(128) char params[kMaxParamsBytes];
+    std::memcpy(params, params_.data(), params_.size());
+    for (const PointerSlot& slot : pointers_) {
+      uintptr_t byte_offset;
+      std::memcpy(&byte_offset, params + slot.offset, sizeof(byte_offset));
+      const uintptr_t address = address_of(tensors, slot.tensor);
+      const uintptr_t pointer = address ? address + byte_offset : 0;
+      std::memcpy(params + slot.offset, &pointer, sizeof(pointer));
+    }
+    for (const MapSlot& slot : maps_) {
+      if (const uintptr_t address = address_of(tensors, slot.tensor)) {
+        auto* map = reinterpret_cast<CUtensorMap*>(params + slot.offset);
+        driver.check(slot.layout.encode(driver, map, address), "Encoding a tensor map for ",
+                     kernel_.symbol);
+      }
+    }
+    const auto stream = reinterpret_cast<CUstream>(current_stream_().cast<uintptr_t>());
+
+    py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
+    void* arguments[] = {params};
+    driver.check(driver.cuLaunchKernel(kernel_.function, blocks_, 1, 1, kernel_.threads, 1, 1,
+                                       kernel_.shared_bytes, stream, arguments, nullptr),
+                 "Launching ", kernel_.symbol);
+  }
+
+ private:
+  static constexpr size_t kMaxParamsBytes = 4096;
+
+  // Where in the params a tensor argument goes.
+  struct PointerSlot {
+    size_t offset;
+    size_t tensor;
+  };
+  struct MapSlot {
+    size_t offset;
+    size_t tensor;
+    TensorMapLayout layout;
+  };
+
+  uintptr_t address_of(const py::args& tensors, size_t index) const {
+    if (index >= tensors.size()) {
+      throw py::type_error(kernel_.symbol + " lacks tensor argument " + std::to_string(index));
+    }
+    const py::object tensor = tensors[index];
+    return tensor.is_none() ? 0 : tensor.attr(data_ptr_)().cast<uintptr_t>();
+  }
+
+  Kernel kernel_;
+  unsigned blocks_;
+  std::string params_;
+  std::vector<PointerSlot> pointers_;
+  std::vector<MapSlot> maps_;
+  py::object current_stream_;
+  // Interned, so that Python's method cache finds it by address.
+  py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));
+};
+
+}  // namespace fa
+
+PYBIND11_MODULE(_launcher, module) {
+  using fa::Device, fa::Kernel, fa::PreparedLaunch;
+
+  py::class_<Device>(module, "Device")
+      .def(py::init<int, const std::string&>())
+      .def_property_readonly("name", &Device::name)
+      .def_property_readonly("major",
+                             &Device::attribute<CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR>)
+      .def_property_readonly("minor",
+                             &Device::attribute<CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR>)
+      .def_property_readonly("sm_count",
+                             &Device::attribute<CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT>)
+      .def_property_readonly(
+          "max_shared_bytes",
+          &Device::attribute<CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN>);
+
+  py::class_<Kernel>(module, "Kernel")
+      .def(py::init<const Device&, const std::string&, const std::string&, int, int>());
+
+  py::class_<PreparedLaunch>(module, "PreparedLaunch")
+      .def(py::init<const Kernel&, unsigned, const std::string&,
+                    const std::vector<std::pair<size_t, size_t>>&,
+                    const std::vector<std::pair<size_t, py::object>>&, py::object>())
+      .def("__call__", &PreparedLaunch::operator());
+}

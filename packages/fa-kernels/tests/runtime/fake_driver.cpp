@@ -1,0 +1,142 @@
+// A stand-in for libcuda with two GPUs. It keeps the real driver's rules about contexts and graph
+// capture, and records the calling thread's last launch instead of running it.
+#include <cuda.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+// What a tensor map holds here: the arguments that it was encoded from.
+struct EncodedMap {
+  uint64_t address, dims[5], strides[4];
+  uint32_t box[5], rank, element, swizzle;
+};
+
+struct LaunchRecord {
+  uint64_t count, device, blocks, threads, shared_bytes, stream;
+  char params[256];
+};
+
+namespace {
+thread_local std::vector<CUcontext> contexts;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+thread_local LaunchRecord last;
+
+CUcontext context_of(intptr_t device) { return reinterpret_cast<CUcontext>(device + 1); }
+CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
+
+struct Function {
+  CUcontext context;
+  unsigned max_shared_bytes = 48 << 10;
+};
+}  // namespace
+
+extern "C" {
+// The tests' own controls.
+int capturing = 0, init_result = 0, launch_result = 0, modules_loaded = 0;
+const LaunchRecord* last_launch() { return &last; }
+int current_device() { return reinterpret_cast<intptr_t>(current()) - 1; }
+int capture_is_strict() { return capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL; }
+void set_device(int device) { contexts = {context_of(device)}; }
+}
+
+CUresult cuInit(unsigned) { return CUresult(init_result); }
+
+CUresult cuGetErrorString(CUresult, const char** text) {
+  *text = "the fake driver says no";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = index;
+  return index < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
+  std::snprintf(name, size, "Fake H100 %d", device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? 9
+           : attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT              ? 132
+           : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? 232448
+                                                                                : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = context_of(device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  contexts.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  *context = current();
+  contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capturing && capture_is_strict()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (std::memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
+  ++modules_loaded;
+  *module = reinterpret_cast<CUmodule>(new Function{current()});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
+  *function = reinterpret_cast<CUfunction>(module);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+  reinterpret_cast<Function*>(function)->max_shared_bytes = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType element, cuuint32_t rank,
+                                void* address, const cuuint64_t* dims, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  EncodedMap encoded{reinterpret_cast<uint64_t>(address), {}, {}, {}, rank, element, swizzle};
+  if (reinterpret_cast<uintptr_t>(map) % 64 || encoded.address % 16) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  std::memcpy(encoded.dims, dims, rank * sizeof(*dims));
+  std::memcpy(encoded.strides, strides, (rank - 1) * sizeof(*strides));
+  std::memcpy(encoded.box, box, rank * sizeof(*box));
+  std::memcpy(map, &encoded, sizeof(encoded));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, unsigned threads,
+                        unsigned, unsigned, unsigned shared_bytes, CUstream stream,
+                        void** arguments, void**) {
+  const Function& function = *reinterpret_cast<Function*>(handle);
+  if (function.context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  if (blocks == 0 || shared_bytes > function.max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
+  last = {last.count + 1, uint64_t(current_device()),        blocks, threads,
+          shared_bytes,   reinterpret_cast<uint64_t>(stream)};
+  std::memcpy(last.params, arguments[0], sizeof(last.params));
+  return CUresult(launch_result);
+}

@@ -1,0 +1,224 @@
+"""The launcher against a fake driver, which needs no GPU."""
+
+import ctypes
+import dataclasses
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+
+import pytest
+import torch
+from cuda import pathfinder
+from cuda.bindings.driver import CUtensorMapDataType, CUtensorMapSwizzle
+
+from fa_kernels.compiler.source import KernelSource
+from fa_kernels.runtime.cuda import CudaBackend
+from fa_kernels.runtime.launch import Launch, TensorMap, TensorMapSpec
+
+launcher = pytest.importorskip(
+    "fa_kernels.runtime._launcher", reason="the launcher is built when fa-kernels is installed"
+)
+
+SOURCE = KernelSource("idle", 'extern "C" __global__ void idle() {}', 384, 200_000)
+SPEC = TensorMapSpec(0, "bf16", (128, 2**31, 3, 2), (2**39, 0, 256), (64, 128, 1, 1))
+
+
+class Rows(ctypes.Structure):
+    _fields_ = [("count", c_int), ("data", c_void_p)]
+
+
+class Params(ctypes.Structure):
+    _fields_ = [("map", TensorMap), ("out", c_void_p), ("rows", Rows)]
+
+
+class EncodedMap(ctypes.Structure):
+    _fields_ = [
+        ("address", c_uint64),
+        ("dims", c_uint64 * 5),
+        ("strides", c_uint64 * 4),
+        ("box", c_uint32 * 5),
+        *((name, c_uint32) for name in ("rank", "element", "swizzle")),
+    ]
+
+
+class LaunchRecord(ctypes.Structure):
+    _fields_ = [
+        *(
+            (name, c_uint64)
+            for name in ("count", "device", "blocks", "threads", "shared", "stream")
+        ),
+        ("params", Params),
+    ]
+
+
+def build_library(path, *arguments, text=None):
+    command = ["g++", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", path, *arguments]
+    subprocess.run(command, input=text, text=True, check=True)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return build_library(
+        tmp_path_factory.mktemp("driver") / "libcuda.so.1",
+        f"-I{pathfinder.find_nvidia_header_directory('cudart')}",
+        Path(__file__).with_name("fake_driver.cpp"),
+    )
+
+
+class FakeDriver:
+    def __init__(self, library):
+        self.calls = ctypes.CDLL(library)
+        self.calls.last_launch.restype = ctypes.POINTER(LaunchRecord)
+        self.streams = {0: 0, 1: 0}
+
+    def control(self, name):
+        return c_int.in_dll(self.calls, name)
+
+    @property
+    def last(self):
+        return self.calls.last_launch().contents
+
+
+@pytest.fixture
+def driver(library, monkeypatch):
+    fake = FakeDriver(library)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", fake.streams.get, raising=False)
+    yield fake
+    for name in ("capturing", "init_result", "launch_result"):
+        fake.control(name).value = 0
+
+
+@pytest.fixture
+def prepare(library, driver):
+    def prepare(device=0, blocks=5, spec=SPEC):
+        params = Params(rows=Rows(count=7, data=-64))
+        launch = Launch(SOURCE, blocks, params, {"out": 1, "rows.data": 0}, {"map": spec})
+        return CudaBackend(device, library).prepare(launch)
+
+    return prepare
+
+
+@pytest.fixture
+def tensors():
+    return torch.empty(64), torch.empty(64)
+
+
+def test_links_neither_torch_nor_cuda():
+    needed = subprocess.check_output(["readelf", "-d", launcher.__file__], text=True)
+    assert "libc.so" in needed
+    assert not [name for name in ("libtorch", "libc10", "libcuda") if name in needed]
+
+
+def test_describes_the_gpu(library):
+    backend = CudaBackend(1, library)
+    assert (backend.name, backend.arch) == ("Fake H100 1", "sm_90a")
+    assert (backend.sm_count, backend.max_shared_bytes) == (132, 232448)
+
+
+def test_each_call_gets_its_own_addresses(prepare, driver, tensors):
+    run = prepare(blocks=2**31 - 1)
+    for first, second in (tensors, tensors[::-1]):
+        run(first, second)
+        last = driver.last
+        assert (last.blocks, last.threads, last.shared) == (2**31 - 1, 384, 200_000)
+        assert last.params.out == second.data_ptr()
+        assert (last.params.rows.count, last.params.rows.data) == (7, first.data_ptr() - 64)
+        assert EncodedMap.from_buffer(last.params.map).address == first.data_ptr()
+
+
+def test_tensor_map_with_a_negative_offset_and_extreme_strides(prepare, driver, tensors):
+    prepare(spec=dataclasses.replace(SPEC, offset_bytes=-(2**33)))(*tensors)
+    encoded = EncodedMap.from_buffer(driver.last.params.map)
+    assert encoded.address == (tensors[0].data_ptr() - 2**33) % 2**64
+    assert encoded.rank == 4
+    assert (encoded.dims[:4], encoded.strides[:3]) == ([128, 2**31, 3, 2], [2**39, 0, 256])
+    assert encoded.box[:4] == [64, 128, 1, 1]
+    assert encoded.element == CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    assert encoded.swizzle == CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
+
+
+def test_none_gives_a_null_pointer_and_a_blank_map(prepare, driver, tensors):
+    prepare()(None, tensors[1])
+    assert driver.last.params.rows.data is None
+    assert not any(driver.last.params.map)
+
+
+def test_no_blocks_is_no_launch(prepare, driver, tensors):
+    before = driver.last.count
+    prepare(blocks=0)(*tensors)
+    assert driver.last.count == before
+
+
+def test_follows_the_current_stream_of_its_own_gpu(prepare, driver, tensors):
+    run = prepare(device=1)
+    driver.calls.set_device(0)
+    for stream in (0x7F00_0000_1000, 0):
+        driver.streams.update({0: 0xBAD, 1: stream})
+        run(*tensors)
+        assert (driver.last.device, driver.last.stream) == (1, stream)
+        assert driver.calls.current_device() == 0
+
+
+def test_threads_without_a_context_share_one_prepared_launch(prepare, driver):
+    def work(_):
+        tensor = torch.empty(64)
+        for _ in range(500):
+            run(tensor, tensor)
+            assert driver.last.params.out == tensor.data_ptr()
+        return driver.calls.current_device()
+
+    with ThreadPoolExecutor(4) as pool:
+        run = pool.submit(prepare).result()
+        assert list(pool.map(work, range(4))) == [-1] * 4
+
+
+def test_first_load_during_graph_capture(prepare, driver, tensors):
+    driver.control("capturing").value = 1
+    prepare(blocks=11)(*tensors)
+    assert driver.last.blocks == 11
+    assert driver.calls.capture_is_strict()
+
+
+def test_a_kernel_is_loaded_once(library, driver):
+    backend, before = CudaBackend(0, library), driver.control("modules_loaded").value
+    for blocks in (1, 2):
+        backend.prepare(Launch(SOURCE, blocks, Params()))
+    assert driver.control("modules_loaded").value == before + 1
+
+
+def test_failures_name_the_kernel_and_restore_the_context(prepare, driver, tensors):
+    run = prepare(device=1)
+    driver.calls.set_device(0)
+    with pytest.raises(TypeError, match="idle lacks tensor argument 1"):
+        run(tensors[0])
+    with pytest.raises(RuntimeError, match="Encoding a tensor map for idle failed"):
+        run(tensors[0][1:], tensors[1])
+    driver.control("launch_result").value = 700
+    with pytest.raises(RuntimeError, match=r"Launching idle failed: .* \(CUDA error 700\)"):
+        run(*tensors)
+    assert driver.calls.current_device() == 0
+
+
+def test_too_much_shared_memory(library):
+    launch = Launch(dataclasses.replace(SOURCE, shared_bytes=300_000), 1, Params())
+    with pytest.raises(ValueError, match=r"needs 300000 bytes.*has 232448"):
+        CudaBackend(0, library).prepare(launch)
+
+
+def test_missing_driver(tmp_path):
+    with pytest.raises(RuntimeError, match=r"driver was not found.*Install it"):
+        CudaBackend(0, str(tmp_path / "libcuda.so.1"))
+
+
+def test_old_driver(tmp_path):
+    old = build_library(tmp_path / "libcuda.so.1", "-xc", "-", text="int cuInit() { return 0; }")
+    with pytest.raises(RuntimeError, match=r"too old.*Update it"):
+        CudaBackend(0, old)
+
+
+def test_driver_without_a_gpu(library, driver):
+    driver.control("init_result").value = 100
+    with pytest.raises(RuntimeError, match="nvidia-smi"):
+        CudaBackend(0, library)
