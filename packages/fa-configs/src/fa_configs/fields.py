@@ -130,7 +130,8 @@ def read_words(words: tuple[Word, ...], texts: Iterable[str]) -> dict[str, Any]:
     for text in texts:
         values = next(filter(None, (word.read(text) for word in words)), None)
         if values is None:
-            raise ValueError(f"unknown feature {text!r}: known are {', '.join(map(str, words))}")
+            known = ", ".join(map(str, words))
+            raise ValueError(f"unknown feature {text[:80]!r}: known are {known}")
         if given.keys() & values.keys():
             raise ValueError(f"feature {text!r} sets {', '.join(values)} a second time")
         given |= values

@@ -6,8 +6,7 @@ from typing import Any
 
 from fa_configs.config import KernelConfig
 from fa_configs.enums import DType, SoftmaxMode
-from fa_configs.hopper import HopperForwardKernelConfig
-from fa_configs.portable import FlashForwardKernelConfig
+from fa_configs.parsing import parse_kernel_name_into_config
 
 PORTABLE_STEP = 16  # earlier steps live in previous_kernels; later ones are Hopper configs
 LADDER_D_HEAD = 128
@@ -60,15 +59,15 @@ class Step:
 def _build_ladder() -> tuple[Step, ...]:
     steps: list[Step] = []
 
-    def add(technique: str, start: KernelConfig | None = None, **switches: Any) -> None:
-        """The next step: `start`, or else the config of the step before, with `switches` on."""
-        config = replace(start or steps[-1].config, **switches)
-        steps.append(Step(len(steps) + 1, technique, config, switches))
+    def add(technique: str, start: str | None = None, **switches: Any) -> None:
+        """The next step: the config named `start`, else the step before's, with `switches` on."""
+        config = parse_kernel_name_into_config(start) if start else steps[-1].config
+        steps.append(Step(len(steps) + 1, technique, replace(config, **switches), switches))
 
-    naive = FlashForwardKernelConfig(
-        DType.FP16, LADDER_D_HEAD, 64, 64, 4, True, False, False, 0, 0, 0, False, False
+    add(
+        "Tiled attention on tensor cores with an online softmax",
+        "(FP16, 128, 64, 64, 4): async+load_0_0_0_tiles",
     )
-    add("Tiled attention on tensor cores with an online softmax", naive)
     add("Swizzled shared memory", swizzled=True)
     add("K and V requested ahead of their use", eager_load_blocks=True)
     add(
@@ -79,11 +78,14 @@ def _build_ladder() -> tuple[Step, ...]:
     )
     add("Double-buffered register slices", mma_double_buffer_loads=True)
     add("Softmax scale folded into one FMA", optimized_softmax=True)
-
-    searched: dict[str, Any] = {"mma_double_buffer_loads": False, "Q_mma_load_K_tiles": 0}
-    add("The best config of a search", replace(steps[-1].config, **searched))
-    tall: dict[str, Any] = {"B_r": 128, "Q_mma_load_K_tiles": 2}
-    add("Swizzled offsets computed once per thread", replace(steps[-1].config, **tall))
+    add(
+        "The best config of a search",
+        "(FP16, 128, 64, 64, 4): async+eager+swizzled+load_0_2_2_tiles+opt_softmax",
+    )
+    add(
+        "Swizzled offsets computed once per thread",
+        "(FP16, 128, 128, 64, 4): async+eager+swizzled+load_2_2_2_tiles+opt_softmax",
+    )
     add("Adjacent K registers and serpentine MMA order")
     add("First KV block peeled off the loop")
     add("Precomputed offsets for the output's stores")
@@ -95,18 +97,7 @@ def _build_ladder() -> tuple[Step, ...]:
     # The portable kernel has this switch, but the technique gets its own step on Hopper.
     steps[-1] = replace(steps[-1], introduces={"speculative_softmax": True})
 
-    plain = HopperForwardKernelConfig(
-        DType.FP16,
-        LADDER_D_HEAD,
-        B_r=128,
-        B_c=128,
-        ping_pong=False,
-        persistent=False,
-        overlap_items=False,
-        q_in_registers=False,
-        softmax=SoftmaxMode.PLAIN,
-    )
-    add("TMA, wgmma and a producer warpgroup", plain)
+    add("TMA, wgmma and a producer warpgroup", "hopper(FP16, 128, 128, 128, 2): tma_store")
     add("Ping-pong between two consumer warpgroups", ping_pong=True)
     add("Persistent blocks", persistent=True)
     add("Overlap across work items", overlap_items=True)
