@@ -12,6 +12,8 @@ EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 EXIT_CLOSED_PIPE = 141
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class CommandError(Exception):
     """A failure that the user can put right. It is reported as a message, not a traceback."""
@@ -36,9 +38,16 @@ def _with_hyphens(word: str) -> str:
     return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
 
 
+def positive_int(text: str) -> int:
+    """An argparse `type`."""
+    if not text.isdecimal() or not 0 < int(text) < 1 << 32:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
 def printable(text: str) -> str:
     """Escapes control characters, so that text from a file cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def warn(message: str) -> None:
@@ -55,6 +64,7 @@ def run_command(
     `CommandError`, `OSError` and any of `errors` become one message on stderr.
     """
     arguments = parser.parse_args(argv)
+    expected: tuple[type[Exception], ...] = (CommandError, OSError, *errors)
     try:
         status: int | None = arguments.handler(arguments)
         sys.stdout.flush()
@@ -65,7 +75,7 @@ def run_command(
     except KeyboardInterrupt:
         print(f"{parser.prog}: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
-    except (CommandError, OSError, *errors) as error:
+    except expected as error:
         print(f"{parser.prog}: error: {printable(_describe(error))}", file=sys.stderr)
         return EXIT_ERROR
     return status or 0

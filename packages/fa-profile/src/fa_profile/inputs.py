@@ -1,5 +1,6 @@
 """Streams a text file line by line, and names the place when something in it is wrong."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,14 @@ def located(source: str, line: int | None, message: str) -> str:
 
 def source_name(path: str | Path) -> str:
     return "<stdin>" if path == "-" else str(path)
+
+
+def starts_with(path: str | Path, *magics: bytes) -> bool:
+    """Whether a regular file opens with one of `magics`. Looking at a pipe would consume it."""
+    if path == "-" or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(max(map(len, magics))).startswith(magics)
 
 
 def read_lines(path: str | Path) -> Iterator[str]:

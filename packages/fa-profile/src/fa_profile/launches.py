@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 MAX_LAUNCHES = 200_000
 
@@ -117,17 +118,14 @@ METRICS = (
     Metric("instructions", "inst", "smsp__inst_executed.sum", ("Executed Instructions",)),
 )
 
-_TIME_SCALES = {
-    **{"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9},
-    **{"nsecond": 1, "usecond": 10**3, "msecond": 10**6, "second": 10**9},
-}
+_TIME_SCALES = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
 _PREFIX_SCALES = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
 
 
 def unit_scale(metric: Metric, unit: str) -> int | None:
     """What turns a value in `unit` into the metric's base unit; None if nothing does."""
     if metric.unit == "ns":
-        return _TIME_SCALES.get(unit)
+        return _TIME_SCALES.get(unit.removesuffix("econd"))  # older versions write "usecond"
     return _PREFIX_SCALES.get(unit.removesuffix(metric.unit))
 
 
@@ -135,7 +133,7 @@ def average(launches: Sequence[NcuLaunch]) -> NcuLaunch:
     """Each metric's mean over the launches that have it, under the first launch's name."""
     if len(launches) == 1:
         return launches[0]
-    means = {}
+    means: dict[str, Any] = {}
     for metric in METRICS:
         known = [value for each in launches if (value := getattr(each, metric.field)) is not None]
         means[metric.field] = fmean(known) if known else None
@@ -144,7 +142,7 @@ def average(launches: Sequence[NcuLaunch]) -> NcuLaunch:
 
 
 def average_repeats(launches: Iterable[NcuLaunch]) -> list[NcuLaunch]:
-    """Averages launches with one name, grid and block, and a similar time. Keeps first-seen order."""
+    """Averages launches of one name, grid, block and similar time, in first-seen order."""
     groups: list[list[NcuLaunch]] = []
     by_shape: dict[tuple[str | None, ...], list[list[NcuLaunch]]] = {}
     for launch in launches:

@@ -23,7 +23,7 @@ _PATTERNS: dict[DecimalMark, re.Pattern[str]] = {
 
 @lru_cache(maxsize=1 << 14)
 def readings(text: str, scale: int = 1) -> dict[DecimalMark, float]:
-    """The value of `text`, times `scale`, under each convention that it fits. Whole ones are ints."""
+    """The value of `text`, times `scale`, under each convention that it fits."""
     values: dict[DecimalMark, float] = {}
     for mark, pattern in _PATTERNS.items():
         if number := pattern.fullmatch(text):

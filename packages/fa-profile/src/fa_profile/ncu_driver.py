@@ -1,7 +1,6 @@
 """Runs a program under Nsight Compute and collects the metrics that a verdict needs."""
 
 import os
-import shutil
 import signal
 import subprocess
 import tempfile
@@ -12,6 +11,7 @@ from typing import Literal
 from fa_profile.command import CommandError
 from fa_profile.launches import METRICS, NcuProfile
 from fa_profile.ncu_csv import parse_ncu_csv
+from fa_profile.toolkit import find_tool
 
 _STDERR = 2
 _SHUTDOWN_S = 10
@@ -33,13 +33,11 @@ class NcuError(CommandError, RuntimeError):
 
 
 def find_ncu() -> str:
-    """The ncu on PATH, else the CUDA toolkit's."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    found = shutil.which("ncu") or shutil.which("ncu", path=toolkit)
+    found = find_tool("ncu")
     if found is None:
         raise NcuError(
-            f"ncu is neither on PATH nor in {toolkit}. Install NVIDIA Nsight Compute, which comes "
-            "with the CUDA toolkit, and add its folder to PATH"
+            "ncu is neither on PATH nor in $CUDA_HOME/bin. Install NVIDIA Nsight Compute, which "
+            "comes with the CUDA toolkit, and add its folder to PATH"
         )
     return found
 

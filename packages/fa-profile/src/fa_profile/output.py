@@ -7,13 +7,14 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TextIO
 
 from prettytable import PrettyTable
 
-from fa_profile.command import printable
+from fa_profile.command import CommandError, printable
 
 Format = Literal["table", "csv", "json"]
 Row = Mapping[str, object]
@@ -47,12 +48,24 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
 
 def emit(columns: Sequence[Column], rows: Iterable[Row], arguments: argparse.Namespace) -> None:
     """Writes the rows as the flags of `add_output_flags` ask."""
-    if arguments.output is None:
-        write_rows(columns, rows, arguments.format, sys.stdout)
-        return
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    with arguments.output.open("w", encoding="utf-8", newline="") as file:
+    with open_output(arguments) as file:
         write_rows(columns, rows, arguments.format, file)
+
+
+def open_output(arguments: argparse.Namespace) -> AbstractContextManager[TextIO]:
+    path: Path | None = arguments.output
+    if path is None:
+        return nullcontext(sys.stdout)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("w", encoding="utf-8", newline="")
+
+
+def check_output(arguments: argparse.Namespace, inputs: Iterable[str | Path]) -> None:
+    """Refuses an --output that would overwrite one of the command's inputs."""
+    output: Path | None = arguments.output
+    for path in inputs:
+        if output and output.is_file() and Path(path).is_file() and output.samefile(path):
+            raise CommandError(f"--output {output} would overwrite the input; name another file")
 
 
 def write_rows(columns: Sequence[Column], rows: Iterable[Row], form: Format, file: TextIO) -> None:

@@ -106,6 +106,8 @@ def _idle(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
     if memory is None or sm is None or occupancy is None:
         return None
     evidence = _percents(("occupancy", occupancy), ("SM", sm), ("memory", memory))
+    if launch.tensor_pipe_pct is None and sm >= TENSOR_LEAD_PCT:
+        return Verdict(Limit.UNKNOWN, f"{evidence}; needs the tensor pipe's counter")
     if waves is not None and waves < 1:
         return Verdict(Limit.OCCUPANCY, f"the grid is {waves:.2f} of a wave, {evidence}")
     return Verdict(Limit.OCCUPANCY if occupancy < LOW_OCCUPANCY_PCT else Limit.LATENCY, evidence)

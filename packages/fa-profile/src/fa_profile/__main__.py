@@ -1,0 +1,3 @@
+from fa_profile.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,178 @@
+"""The `fa-profile ncu` and `fa-profile record` commands."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from fa_configs.enums import Pass
+from fa_configs.model import calc_self_attn_flop
+from fa_configs.traits import DENSE
+from fa_configs.workload import STANDARD_HEADS, standard_batch
+from fa_profile.command import CommandError, positive_int, warn
+from fa_profile.launches import NcuLaunch, NcuProfile, average_repeats
+from fa_profile.names import REFERENCES, display_names, identity_of, reference_of, shorten
+from fa_profile.ncu import read_ncu_profile
+from fa_profile.ncu_driver import profile_command
+from fa_profile.output import Column, Format, Row, add_output_flags, check_output, emit
+from fa_profile.verdict import diagnose
+
+_LAUNCH_KEYS = tuple(field.name for field in dataclasses.fields(NcuLaunch))
+_SHOWN: tuple[Format, ...] = ("table", "csv")
+_FLOP_COLUMNS = (
+    Column("tflops", "TFLOP/s", ".1f"),
+    Column("attn_tflops", "Attn TFLOP/s", ".1f"),
+)
+COLUMNS = (
+    *(Column(key, key, only=("json",)) for key in _LAUNCH_KEYS),
+    Column("display_name", "Kernel Name"),
+    Column("duration_ms", "Dur (ms)", ".4f", _SHOWN),
+    Column("duration_ratio_pct", "Dur %", ".1f", _SHOWN),
+    Column("cycles", "Cycles", ",.0f", _SHOWN),
+    Column("cycles_ratio_pct", "Cycles %", ".1f", _SHOWN),
+    Column("registers_per_thread", "Regs", ".0f", _SHOWN),
+    Column("l2_hit_rate_pct", "L2 Hit %", ".1f", _SHOWN),
+    Column("sm_throughput_pct", "SM %", ".1f", _SHOWN),
+    Column("dram_throughput_pct", "DRAM %", ".1f", _SHOWN),
+    *_FLOP_COLUMNS,
+    Column("d_head", "d_head", only=("csv",)),
+    Column("seq_len", "seq_len", only=("csv",)),
+    Column("grid", "Grid", only=_SHOWN),
+    Column("launches", "Launches", only=_SHOWN),
+    Column("limit", "Limit"),
+    Column("evidence", "Evidence"),
+)
+
+
+def add_ncu_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a CSV export or an .ncu-rep; - is stdin")
+    parser.add_argument(
+        "--decimal", choices=("point", "comma"), help="the decimal mark, if the file leaves it open"
+    )
+    _add_table_flags(parser)
+
+
+def add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", nargs="+", metavar="-- PROGRAM", help="and its arguments")
+    parser.add_argument(
+        "--profiler-api",
+        action="store_true",
+        help="only launches between cudaProfilerStart and cudaProfilerStop",
+    )
+    parser.add_argument(
+        "--nvtx-include", metavar="RANGE", help="only launches in this NVTX range, such as step/"
+    )
+    parser.add_argument("--report", metavar="FILE", help="also save an .ncu-rep")
+    _add_table_flags(parser)
+
+
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--baseline", metavar="TEXT", help="part of the baseline kernel's name")
+    parser.add_argument("--no-sort", action="store_true", help="keep launch order")
+    parser.add_argument("--no-average", action="store_true", help="one row per launch")
+    for flag, meaning in {
+        "--seq-len": "length of the unmasked forward attention profiled; gives TFLOP/s",
+        "--d-head": "its head size (default: the kernel's config's)",
+        "--batch": "its batch (default: the standard workload's)",
+        "--heads": f"its heads (default: {STANDARD_HEADS})",
+    }.items():
+        parser.add_argument(flag, type=positive_int, metavar="N", help=meaning)
+    add_output_flags(parser)
+
+
+def run_ncu(arguments: argparse.Namespace) -> None:
+    check_output(arguments, [arguments.file])
+    _report(read_ncu_profile(arguments.file, arguments.decimal), arguments)
+
+
+def run_record(arguments: argparse.Namespace) -> None:
+    profile = profile_command(
+        arguments.program,
+        profiler_api=arguments.profiler_api,
+        nvtx_include=arguments.nvtx_include,
+        report=arguments.report,
+    )
+    _report(profile, arguments)
+
+
+def _report(profile: NcuProfile, arguments: argparse.Namespace) -> None:
+    for message in profile.warnings:
+        warn(message)
+    launches: Sequence[NcuLaunch] = profile.launches
+    unique = {launch.kernel_name for launch in launches}
+    names = {name: reference_of(name) or text for name, text in display_names(unique).items()}
+    baseline = None
+    if arguments.format != "json":
+        if not arguments.no_average:
+            launches = average_repeats(launches)
+        if not arguments.no_sort:
+            launches = sorted(launches, key=lambda each: _rank(each, names[each.kernel_name]))
+        baseline = _baseline(launches, names, arguments.baseline)
+    columns: Sequence[Column] = COLUMNS
+    if arguments.format == "table" and arguments.seq_len is None:
+        columns = [column for column in COLUMNS if column not in _FLOP_COLUMNS]
+    emit(columns, _rows(launches, names, baseline, arguments), arguments)
+
+
+def _rank(launch: NcuLaunch, name: str) -> tuple[int, float]:
+    """References first, then by time."""
+    group = list(REFERENCES).index(name) if name in REFERENCES else len(REFERENCES)
+    return group, math.inf if launch.duration_ns is None else launch.duration_ns
+
+
+def _baseline(launches: Sequence[NcuLaunch], names: dict[str, str], text: str | None) -> NcuLaunch:
+    wanted = text or "REFERENCE_V2"
+    matches = [
+        each for each in launches if wanted in names[each.kernel_name] or wanted in each.kernel_name
+    ]
+    if text and not matches:
+        known = "; ".join(shorten(name) for name in sorted(set(names.values()))[:10])
+        raise CommandError(f"--baseline {text!r} is in no kernel's name. The profile has: {known}")
+    if len(matches) > 1:
+        warn(f"{len(matches)} rows match the baseline {wanted}; the ratios use the first")
+    return (matches or launches)[0]
+
+
+def _rows(
+    launches: Sequence[NcuLaunch],
+    names: dict[str, str],
+    baseline: NcuLaunch | None,
+    arguments: argparse.Namespace,
+) -> Iterator[Row]:
+    for launch in launches:
+        name = names[launch.kernel_name]
+        verdict = diagnose(launch)
+        row = {key: getattr(launch, key) for key in _LAUNCH_KEYS}
+        row["display_name"] = shorten(name) if arguments.format == "table" else name
+        row["limit"], row["evidence"] = verdict.limit.value, verdict.evidence
+        row["duration_ms"] = _quotient(launch.duration_ns, 1e6)
+        if baseline is not None:
+            row["duration_ratio_pct"] = _quotient(baseline.duration_ns, launch.duration_ns, 100)
+            row["cycles_ratio_pct"] = _quotient(baseline.cycles, launch.cycles, 100)
+        yield row | _throughput(launch, name in REFERENCES, arguments)
+
+
+def _throughput(
+    launch: NcuLaunch, is_reference: bool, arguments: argparse.Namespace
+) -> dict[str, object]:
+    """A profile does not hold the problem's size, so FLOPs need --seq-len."""
+    identity = identity_of(launch.kernel_name)
+    if identity is None and not is_reference:
+        return {}
+    seq_len = arguments.seq_len
+    d_head = arguments.d_head or (identity.config.d_head if identity else None)
+    cells: dict[str, object] = {"d_head": d_head, "seq_len": seq_len}
+    if seq_len is None or d_head is None:
+        return cells
+    shape = (arguments.batch or standard_batch(seq_len), arguments.heads or STANDARD_HEADS, seq_len)
+    if identity is not None:
+        config, traits = identity.config, dataclasses.replace(identity.traits, row_stride=0)
+        if config.PASS is not Pass.FORWARD or traits != DENSE or not config.is_valid():
+            return cells
+        cells["tflops"] = _quotient(config.total_flop(*shape), launch.duration_ns, 1e-3)
+    cells["attn_tflops"] = _quotient(calc_self_attn_flop(*shape, d_head), launch.duration_ns, 1e-3)
+    return cells
+
+
+def _quotient(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
+    return scale * top / bottom if top is not None and bottom else None

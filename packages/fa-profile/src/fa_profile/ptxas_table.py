@@ -1,0 +1,101 @@
+"""The `fa-profile ptxas` command."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, printable, warn
+from fa_profile.inputs import MAX_WARNINGS
+from fa_profile.names import display_name, display_names, shorten
+from fa_profile.output import Column, Format, Row, add_output_flags, check_output, emit
+from fa_profile.ptxas import PtxasLog, PtxasRecord, read_ptxas_log
+
+_DEMANGLE_BATCH = 5000
+_NOTE_WIDTH = 50
+
+# A key, its title in the table, and whether the CSV has it. CSV columns are titled by their keys.
+_FIELDS = (
+    ("kernel_config", "Kernel", True),
+    ("spilled", "Spilled", True),
+    ("stack_frame", "Stack", True),
+    ("spill_stores", "Spill st", True),
+    ("spill_loads", "Spill ld", True),
+    ("used_registers", "Regs", True),
+    ("arch", "Arch", True),
+    ("barriers", "Barriers", False),
+    ("cumulative_stack", "Cum. stack", False),
+    ("static_shared", "Static smem", False),
+    ("cmem0", "cmem[0]", False),
+    ("compile_time_ms", "Compile (ms)", False),
+    ("notes", "Notes", True),
+)
+COLUMNS = (
+    Column("name", "name", only=("json",)),
+    *(Column(key, title, only=("table", "json")) for key, title, _ in _FIELDS),
+    *(Column(key, key, only=("csv",)) for key, _, in_csv in _FIELDS if in_csv),
+    Column("ambiguous", "ambiguous", only=("json",)),
+)
+_RECORD_KEYS = {column.key for column in COLUMNS} - {"kernel_config"}
+
+
+def add_ptxas_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fail-on-spill",
+        action="store_true",
+        help="exit with 1 if a function spills or has a stack frame, or if the log does not say",
+    )
+    add_output_flags(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logs", nargs="+", metavar="LOG", help="a build log; - is stdin")
+    add_ptxas_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_output(arguments, arguments.logs)
+    return report_ptxas([read_ptxas_log(path) for path in arguments.logs], arguments)
+
+
+def report_ptxas(logs: Sequence[PtxasLog], arguments: argparse.Namespace) -> int:
+    """Writes the logs' kernels as the flags of `add_ptxas_flags` ask; returns the exit status."""
+    kernels = [kernel for log in logs for kernel in log.kernels]
+    emit(COLUMNS, _rows(kernels, arguments.format), arguments)
+    for log in logs:
+        for message in log.warnings:
+            warn(message)
+    device_spills = [each for log in logs for each in log.device_functions if each.spilled]
+    failures = [kernel for kernel in kernels if kernel.spilled is not False] + device_spills
+    _list_spills(failures if arguments.fail_on_spill else device_spills)
+    if truncations := [log.truncation for log in logs if log.truncation]:
+        raise CommandError("\n".join(truncations))
+    return EXIT_CHECK_FAILED if arguments.fail_on_spill and failures else 0
+
+
+def _rows(kernels: Sequence[PtxasRecord], form: Format) -> Iterator[Row]:
+    for start in range(0, len(kernels), _DEMANGLE_BATCH):
+        batch = kernels[start : start + _DEMANGLE_BATCH]
+        names = display_names({kernel.name for kernel in batch})
+        for kernel in batch:
+            row = {key: getattr(kernel, key) for key in _RECORD_KEYS}
+            row["kernel_config"] = names[kernel.name]
+            if form == "table":
+                row["kernel_config"] = shorten(names[kernel.name])
+                row["notes"] = tuple(textwrap.fill(note, _NOTE_WIDTH) for note in kernel.notes)
+            yield row
+
+
+def _list_spills(functions: Sequence[PtxasRecord]) -> None:
+    for function in functions[:MAX_WARNINGS]:
+        name = f"{shorten(display_name(function.name))} ({function.arch or 'device function'})"
+        if function.spilled is None:
+            print(printable(f"spills unknown: {name}"), file=sys.stderr)
+        else:
+            sizes = (
+                f"{function.stack_frame} B stack frame, {function.spill_stores} B spill stores, "
+                f"{function.spill_loads} B spill loads"
+            )
+            print(printable(f"spilled: {name}: {sizes}"), file=sys.stderr)
+    if len(functions) > MAX_WARNINGS:
+        print(f"and {len(functions) - MAX_WARNINGS} more", file=sys.stderr)

@@ -1,0 +1,188 @@
+"""The `fa-profile sass` command."""
+
+import argparse
+import dataclasses
+import difflib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from fa_profile.command import CommandError, printable, warn
+from fa_profile.loops import NoLoopError, main_loop, shortest_path
+from fa_profile.names import display_names, shorten
+from fa_profile.output import Column, Row, add_output_flags, check_output, emit, open_output
+from fa_profile.sass import SassKernel, diff_histograms, histogram, read_sass
+
+MAX_DIFF_INSTRUCTIONS = 20_000
+
+_KERNEL_COLUMNS = (Column("kernel", "Kernel"), Column("arch", "Arch"))
+_HISTOGRAM_COLUMNS = (
+    *_KERNEL_COLUMNS,
+    Column("opcode", "Opcode"),
+    Column("count", "Count"),
+    Column("predicated", "Predicated"),
+    Column("share_pct", "Share %", ".1f"),
+)
+_LISTING_COLUMNS = (
+    *_KERNEL_COLUMNS,
+    *(Column(key, key.title()) for key in ("address", "predicate", "mnemonic", "operands")),
+)
+_DIFF_COLUMNS = (
+    Column("opcode", "Opcode"),
+    Column("before", "Before"),
+    Column("after", "After"),
+    Column("change", "Change", "+d"),
+)
+_REGISTER_NUMBER = re.compile(r"\b(U?[RP]|B)\d+")
+
+
+def add_sass_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--main-loop", action="store_true", help="only the innermost MMA loop")
+    parser.add_argument(
+        "--hot-path", action="store_true", help="the main loop without what it can branch around"
+    )
+    parser.add_argument("--listing", action="store_true", help="instructions, not their counts")
+    parser.add_argument("--modifiers", action="store_true", help="tell IMAD.MOV.U32 from IMAD")
+    add_output_flags(parser)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a cubin, program or listing; - is stdin")
+    parser.add_argument("other", metavar="OTHER", nargs="?", help="a second one, to compare with")
+    parser.add_argument(
+        "--kernel",
+        action="append",
+        metavar="TEXT",
+        help="only kernels with TEXT in their name; give it twice to compare two",
+    )
+    parser.add_argument("--arch", help="only code for this architecture, such as sm_90a")
+    add_sass_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    paths = [path for path in (arguments.file, arguments.other) if path is not None]
+    texts = arguments.kernel or [""]
+    check_output(arguments, paths)
+    if len(texts) > 2:
+        raise CommandError("give --kernel once, or twice to compare two kernels")
+    if len(paths) == len(texts) == 1:
+        report_sass(_select(paths[0], texts[0], arguments.arch), arguments)
+    else:
+        before, after = (_select_one(paths[side], texts[side], arguments.arch) for side in (0, -1))
+        report_sass_diff(before, after, arguments)
+
+
+def report_sass(kernels: Sequence[SassKernel], arguments: argparse.Namespace) -> None:
+    """Writes histograms or listings as the flags of `add_sass_flags` ask."""
+    kernels = _narrow_all(kernels, arguments)
+    names = display_names(kernel.name for kernel in kernels)
+    kernels = [dataclasses.replace(kernel, name=names[kernel.name]) for kernel in kernels]
+    if not arguments.listing:
+        rows = (row for kernel in kernels for row in _histogram_rows(kernel, arguments))
+        emit(_HISTOGRAM_COLUMNS, rows, arguments)
+    elif arguments.format == "table":
+        _write_text(itertools.chain.from_iterable(map(_listing, kernels)), arguments)
+    else:
+        rows = (
+            {"kernel": kernel.name, "arch": kernel.arch, **instruction._asdict()}
+            for kernel in kernels
+            for instruction in kernel.instructions
+        )
+        emit(_LISTING_COLUMNS, rows, arguments)
+
+
+def report_sass_diff(before: SassKernel, after: SassKernel, arguments: argparse.Namespace) -> None:
+    """Writes the opcodes that changed, or with --listing a unified diff."""
+    before, after = _narrow(before, arguments), _narrow(after, arguments)
+    if arguments.listing:
+        if arguments.format != "table":
+            raise CommandError("the difference of two listings is text: drop --csv and --json")
+        sides = _comparable(before), _comparable(after)
+        _write_text(difflib.unified_diff(*sides, before.name, after.name, lineterm=""), arguments)
+        return
+    old, new = (histogram(side.instructions, arguments.modifiers) for side in (before, after))
+    counts = [(opcode, old[opcode], new[opcode]) for opcode in diff_histograms(old, new)]
+    if arguments.format == "table":
+        counts.append(("all", old.total(), new.total()))
+    rows = ({"opcode": op, "before": a, "after": b, "change": b - a} for op, a, b in counts)
+    emit(_DIFF_COLUMNS, rows, arguments)
+
+
+def _select(path: str, text: str, arch: str | None) -> list[SassKernel]:
+    kernels = read_sass(path, text)
+    chosen = [kernel for kernel in kernels if arch in (None, kernel.arch)]
+    if not chosen:
+        known = ", ".join(sorted({kernel.arch or "an unnamed architecture" for kernel in kernels}))
+        raise CommandError(f"{path}: no code for {arch}; it has code for {known}")
+    return chosen
+
+
+def _select_one(path: str, text: str, arch: str | None) -> SassKernel:
+    kernels = _select(path, text, arch)
+    kernels = [kernel for kernel in kernels if kernel.name == text] or kernels
+    if len(kernels) > 1:
+        known = ", ".join(f"{kernel.name} ({kernel.arch})" for kernel in kernels[:10])
+        raise CommandError(f"{path}: choose one kernel with --kernel and --arch, from {known}")
+    return kernels[0]
+
+
+def _narrow(kernel: SassKernel, arguments: argparse.Namespace) -> SassKernel:
+    if arguments.hot_path:
+        return dataclasses.replace(kernel, instructions=shortest_path(main_loop(kernel)))
+    if arguments.main_loop:
+        return dataclasses.replace(kernel, instructions=main_loop(kernel))
+    return kernel
+
+
+def _narrow_all(kernels: Sequence[SassKernel], arguments: argparse.Namespace) -> list[SassKernel]:
+    loops, problems = [], []
+    for kernel in kernels:
+        try:
+            loops.append(_narrow(kernel, arguments))
+        except NoLoopError as error:
+            problems.append(str(error))
+    if not loops:
+        raise NoLoopError("\n".join(problems))
+    for problem in problems:
+        warn(problem)
+    return loops
+
+
+def _histogram_rows(kernel: SassKernel, arguments: argparse.Namespace) -> Iterator[Row]:
+    counts = histogram(kernel.instructions, arguments.modifiers)
+    guarded = histogram((i for i in kernel.instructions if i.predicate), arguments.modifiers)
+    heading = {"kernel": kernel.name, "arch": kernel.arch}
+    total = counts.total()
+    if arguments.format == "table":
+        heading["kernel"] = shorten(kernel.name)
+        totals = {"count": total, "predicated": guarded.total(), "share_pct": 100}
+        yield {**heading, "opcode": "all", **totals}
+        heading = {"kernel": "", "arch": ""}
+    for opcode, count in counts.most_common():
+        figures = {"count": count, "predicated": guarded[opcode], "share_pct": 100 * count / total}
+        yield {**heading, "opcode": opcode, **figures}
+
+
+def _listing(kernel: SassKernel) -> Iterator[str]:
+    yield f"// {kernel.name} ({kernel.arch or 'unknown architecture'})"
+    yield from map(str, kernel.instructions)
+
+
+def _comparable(kernel: SassKernel) -> list[str]:
+    """Instructions without register numbers and branch targets, which any edit shifts."""
+    if len(kernel.instructions) > MAX_DIFF_INSTRUCTIONS:
+        raise CommandError(
+            f"{kernel.name} has over {MAX_DIFF_INSTRUCTIONS:,} instructions; "
+            "compare with --main-loop, or without --listing"
+        )
+    lines = []
+    for each in kernel.instructions:
+        operands = "" if each.opcode in ("BRA", "BSSY", "CALL") else each.operands
+        text = f"{each.predicate} {each.mnemonic} {operands}".strip().replace(".reuse", "")
+        lines.append(_REGISTER_NUMBER.sub(r"\1", text))
+    return lines
+
+
+def _write_text(lines: Iterator[str], arguments: argparse.Namespace) -> None:
+    with open_output(arguments) as file:
+        file.writelines(f"{printable(line)}\n" for line in lines)
