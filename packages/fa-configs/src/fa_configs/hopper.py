@@ -31,6 +31,7 @@ class HopperForwardKernelConfig(KernelConfig):
     q_in_registers: bool = True
     softmax: SoftmaxMode = SoftmaxMode.SPECULATIVE
     tma_store: bool = True  # O leaves through shared memory and TMA
+    overlap_softmax: bool = False  # exponentiate while the previous block's PV is still running
 
     @property
     def threads(self) -> int:
@@ -52,7 +53,8 @@ class HopperForwardKernelConfig(KernelConfig):
     def fragment_registers(self, traits: Traits = DENSE) -> int:
         """Registers of a consumer thread that hold O, the scores, the probabilities and Q."""
         q = self.d_head // 4 if self.q_in_registers else 0
-        return self.d_value(traits) // 2 + self.B_c // 2 + self.B_c // 4 + q
+        probabilities = self.B_c // 4 * (2 if self.overlap_softmax else 1)
+        return self.d_value(traits) // 2 + self.B_c // 2 + probabilities + q
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         budget = FRAGMENT_REGISTER_BUDGET.get(self.B_r)

@@ -14,4 +14,11 @@ struct ForwardParams {
   Schedule schedule;
 };
 
+// The rows of Q or O from `offset` rows into the work's tile to the end of the sequence.
+FA_DEVICE RowRun query_run(const Work& work, int offset) {
+  const Sequence& sequence = work.sequence;
+  const int row = work.first_row + offset;
+  return {sequence.batch, work.head, sequence.q_start + row, sequence.seq_q - row};
+}
+
 }  // namespace fa::hopper

@@ -25,6 +25,13 @@ class Ring {
     }
   }
 
+  // This ring's cursor at the position of another's.
+  FA_DEVICE Ring in_step_with(Ring other) const {
+    other.slots_ = slots_;
+    other.barriers_ = barriers_;
+    return other;
+  }
+
   FA_DEVICE Slot slot() const { return {slots_ + stage_ * Slot::kBytes}; }
   FA_DEVICE u32 full_barrier() const { return barriers_ + stage_ * 2 * ptx::kMbarrierBytes; }
 

@@ -1,0 +1,210 @@
+// A warpgroup that computes 64 rows of attention.
+//
+// Its products run one block apart: each turn multiplies the next block's Q K^T and this block's
+// P V, and between turns it exponentiates. Blocks go from last to first, so the one that the
+// sequence's end or the diagonal cuts comes first, where the softmax has to be careful anyway.
+#pragma once
+
+#include "common/query_rows.cuh"
+#include "hopper/params.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/turn.cuh"
+
+namespace fa::hopper {
+
+template <class Config, class Traits>
+class Consumer {
+  static_assert(!Config::overlap_items || Config::persistent, "overlap_items needs persistent");
+  static_assert(!Traits::pack_gqa || Config::q_in_registers, "pack_gqa needs q_in_registers");
+  static_assert(!(Traits::pack_gqa || Traits::split_kv) || !Config::tma_store,
+                "pack_gqa and split_kv need tma_store off");
+
+  using Element = typename Config::Element;
+  using Shared = Pipeline<Config, Traits>;
+  using Rows = QueryRows<Element, Traits>;
+  using Softmax = OnlineSoftmax<Element, Config::B_c, Config::softmax>;
+
+ public:
+  // `warp` counts from the first warp of the first consumer.
+  FA_DEVICE Consumer(const ForwardParams& params, int warp)
+      : params_(params),
+        warp_(warp),
+        turn_(warp / kWarpgroupWarps),
+        q_ring_(Shared::q_ring(warp / kWarpgroupWarps)),
+        softmax_(ScoreModifier<Traits>::scale_log2(params.problem)) {}
+
+  FA_DEVICE void run() {
+    while (queue_.wait_for_front()) {
+      start_item();
+      while (true) {
+        walk_blocks();
+        if (!Config::overlap_items || !queue_.wait_for_second()) break;
+        cross_to_next_item();
+      }
+      finish_item();
+    }
+    if constexpr (Config::tma_store) Shared::stage(warp_).wait_until_free();
+  }
+
+ private:
+  FA_DEVICE void start_item() {
+    take_q(queue_.front());
+    turn_.wait();
+    issue_qk(k_ring_.acquire());
+    turn_.pass();
+    weigh_first_block();
+  }
+
+  FA_DEVICE void walk_blocks() {
+    FA_NO_UNROLL for (int block = blocks_.end - 2; block >= blocks_.begin; block--) {
+      const auto keys = k_ring_.acquire();
+      turn_.wait();
+      issue_qk(keys);
+      issue_pv(v_ring_.acquire(), block + 1);
+      turn_.pass();
+      await_qk<1>(block);
+      if constexpr (Config::overlap_softmax) {
+        typename Softmax::Weights next_weights;
+        const Correction correction = weigh(block, next_weights);
+        await_pv<0>();
+        weights_ = next_weights;
+        correction.apply(out_);
+      } else {
+        await_pv<0>();
+        weigh(block, weights_).apply(out_);
+      }
+    }
+  }
+
+  // One item's last P V and the next one's first Q K^T share a turn, so the tensor cores stay
+  // busy while the finished rows leave.
+  FA_DEVICE void cross_to_next_item() {
+    if constexpr (Config::q_in_registers) take_q(queue_.wait_for_second());
+    turn_.wait();
+    issue_pv(v_ring_.acquire(), blocks_.begin);
+    if constexpr (!Config::q_in_registers) take_q(queue_.wait_for_second());
+    issue_qk(k_ring_.acquire());
+    turn_.pass();
+    await_pv<1>();
+    write_rows();
+    weigh_first_block();
+  }
+
+  FA_DEVICE void finish_item() {
+    turn_.wait();
+    issue_pv(v_ring_.acquire(), blocks_.begin);
+    turn_.pass();
+    await_pv<0>();
+    write_rows();
+  }
+
+  FA_DEVICE void take_q(const Work& work) {
+    if constexpr (Traits::pack_gqa) {
+      rows_of(work).load_q(q_);
+    } else if constexpr (Config::q_in_registers) {
+      q_ring_.acquire().load(q_, warp_ % kWarpgroupWarps * kFragmentRows);
+    } else {
+      q_ring_.acquire();
+    }
+  }
+
+  template <class Tile>
+  FA_DEVICE void issue_qk(Tile keys) {
+    if constexpr (Config::q_in_registers) ptx::pin(q_.slices);
+    ptx::wgmma_fence();
+    if constexpr (Config::q_in_registers) {
+      multiply_transposed(scores_, q_, keys);
+    } else {
+      multiply_transposed<Element>(scores_, q_ring_.slot(), keys);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // An item's first product overwrites the output, which saves clearing it.
+  template <class Tile>
+  FA_DEVICE void issue_pv(Tile values, int block) {
+    ptx::pin(out_.values);
+    ptx::pin(weights_.slices);
+    ptx::wgmma_fence();
+    multiply(out_, weights_, values, block != blocks_.end - 1);
+    ptx::wgmma_commit();
+  }
+
+  // kLater counts the products that were issued after the one awaited.
+  template <int kLater>
+  FA_DEVICE void await_qk(int block) {
+    ptx::wgmma_wait<kLater>();
+    ptx::pin(scores_.values);
+    k_ring_.release();
+    if (!Config::q_in_registers && block == blocks_.begin) q_ring_.release();
+  }
+
+  template <int kLater>
+  FA_DEVICE void await_pv() {
+    ptx::wgmma_wait<kLater>();
+    ptx::pin(out_.values);
+    ptx::pin(weights_.slices);
+    v_ring_.release();
+  }
+
+  FA_DEVICE void weigh_first_block() {
+    const Work work = queue_.front();
+    const Rows rows = rows_of(work);
+    blocks_ = work.blocks;
+    mask_ = rows.template mask<Config::B_c>();
+    modifier_ = rows.modifier();
+
+    const int block = blocks_.end - 1;
+    await_qk<0>(block);
+    if constexpr (Config::q_in_registers && !Traits::pack_gqa) q_ring_.release();
+    modifier_.apply(params_.problem, scores_, block);
+    if (mask_.touches(block)) mask_.apply(scores_, block);
+    softmax_.start(scores_, weights_);
+  }
+
+  FA_DEVICE Correction weigh(int block, typename Softmax::Weights& weights) {
+    const bool masked = (Traits::causal || Traits::window) && mask_.touches(block);
+    modifier_.apply(params_.problem, scores_, block);
+    if (masked) [[unlikely]] {
+      mask_.apply(scores_, block);
+    }
+    return softmax_.update(scores_, weights, masked);
+  }
+
+  FA_DEVICE void write_rows() {
+    const Work work = queue_.front();
+    const Rows rows = rows_of(work);
+    Accumulator<Shared::kValueCols> result = out_;
+    result.scale_rows(rows.conclude(softmax_.finish()));
+    if constexpr (Config::tma_store) {
+      Shared::stage(warp_).store(params_.o, query_run(work, warp_ * kFragmentRows), result);
+    } else {
+      rows.store_output(result);
+    }
+    queue_.pop();
+  }
+
+  FA_DEVICE Rows rows_of(const Work& work) const {
+    return {params_.problem, work, warp_ * kFragmentRows};
+  }
+
+  const ForwardParams& params_;
+  const int warp_;
+  const Turn<Shared::kConsumers, Config::ping_pong> turn_;
+  typename Shared::Queue queue_ = Shared::queue();
+  typename Shared::QRing q_ring_;
+  typename Shared::KRing k_ring_ = Shared::k_ring();
+  typename Shared::VRing v_ring_ = Shared::v_ring();
+
+  Range blocks_;
+  Mask<Traits, Config::B_c> mask_;
+  ScoreModifier<Traits> modifier_;
+  Softmax softmax_;
+
+  Operand<Element, Config::d_head> q_;
+  typename Softmax::Scores scores_;
+  typename Softmax::Weights weights_;
+  Accumulator<Shared::kValueCols> out_;
+};
+
+}  // namespace fa::hopper

@@ -1,0 +1,58 @@
+// The forward kernel for Hopper: one warpgroup copies tiles with TMA, and one to three others
+// multiply them with wgmma. Read consumer.cuh for the maths and producer.cuh for the supply.
+#pragma once
+
+#include "hopper/consumer.cuh"
+#include "hopper/producer.cuh"
+#include "ptx/kernel.cuh"
+
+namespace fa::hopper {
+
+template <class Config, class Traits>
+struct Forward {
+  using Params = ForwardParams;
+  using Shared = Pipeline<Config, Traits>;
+
+  static constexpr int kThreads = (1 + Shared::kConsumers) * kWarpgroupThreads;
+  static constexpr int kMinBlocksPerSm = 1;
+  static constexpr int kSharedBytes = Shared::kBytes;
+
+  // An SM has 512 registers for each thread position in a warpgroup. The block starts with equal
+  // shares, and the producer hands over what it can spare. Two warpgroups have plenty as it is.
+  static constexpr bool kTradesRegisters = Shared::kConsumers > 1;
+  static constexpr int kProducerRegisters = Shared::kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = Shared::kConsumers == 2 ? 232 : 160;
+
+  static constexpr int kFragmentRegisters = Shared::kValueCols / 2 + Config::B_c / 2 +
+                                            Config::B_c / (Config::overlap_softmax ? 2 : 4) +
+                                            (Config::q_in_registers ? Config::d_head / 4 : 0);
+  static_assert(kFragmentRegisters <= (Shared::kConsumers == 1   ? 240
+                                       : Shared::kConsumers == 2 ? 208
+                                                                 : 144),
+                "fragment registers must fit");
+
+  static FA_DEVICE void run(const Params& params) {
+    const int warp = ptx::warp_index();
+    if (warp == 0 && ptx::elect_one()) Shared::init();
+    if (warp == 1 && ptx::elect_one()) prefetch_maps(params);
+    ptx::sync_block();
+
+    if (warp < kWarpgroupWarps) {
+      if constexpr (kTradesRegisters) ptx::shrink_registers<kProducerRegisters>();
+      Producer<Config, Traits>(params).run(warp);
+    } else {
+      if constexpr (kTradesRegisters) ptx::grow_registers<kConsumerRegisters>();
+      Consumer<Config, Traits>(params, warp - kWarpgroupWarps).run();
+    }
+  }
+
+ private:
+  static FA_DEVICE void prefetch_maps(const Params& params) {
+    if constexpr (!Traits::pack_gqa) ptx::tma_prefetch_map(params.q.map);
+    ptx::tma_prefetch_map(params.k.map);
+    ptx::tma_prefetch_map(params.v.map);
+    if constexpr (Config::tma_store) ptx::tma_prefetch_map(params.o.map);
+  }
+};
+
+}  // namespace fa::hopper

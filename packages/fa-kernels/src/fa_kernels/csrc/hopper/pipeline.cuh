@@ -1,0 +1,73 @@
+// The forward kernel's tile shapes, and the shared memory through which its warps talk.
+#pragma once
+
+#include "hopper/matmul.cuh"
+#include "hopper/output_stage.cuh"
+#include "hopper/work_queue.cuh"
+
+namespace fa::hopper {
+
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+template <class Config, class Traits>
+struct Pipeline {
+  static_assert(Config::B_r == 64 || Config::B_r == 128 || Config::B_r == 192,
+                "B_r must be 64, 128 or 192");
+  static_assert(Config::B_c >= 32 && Config::B_c <= 256, "B_c must be from 32 to 256");
+  static_assert(Config::stages >= 1 && Config::stages <= 8, "stages must be from 1 to 8");
+
+  static constexpr int kConsumers = Config::B_r / kWarpgroupRows;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kValueCols = kValueWidth<Config, Traits>;
+
+  // Each consumer has a Q slot of its own, so neither waits for the other to finish an item.
+  using QRing = Ring<SharedTile<kWarpgroupRows, Config::d_head>, 1>;
+  using KRing = Ring<SharedTile<Config::B_c, Config::d_head>, Config::stages>;
+  using VRing = Ring<SharedTile<Config::B_c, kValueCols>, Config::stages>;
+  using Queue = WorkQueue<Work>;
+
+ private:
+  static constexpr int kControlBytes = 1024;
+  static constexpr int kKOffset = kConsumers * QRing::kBytes;
+  static constexpr int kVOffset = kKOffset + KRing::kBytes;
+  static constexpr int kQueueOffset = kVOffset + VRing::kBytes;
+  static constexpr int kKBarriers = kQueueOffset + Queue::kBytes;
+  static constexpr int kVBarriers = kKBarriers + KRing::kBarrierBytes;
+  static constexpr int kQBarriers = kVBarriers + VRing::kBarrierBytes;
+  static constexpr int kStageOffset = kQueueOffset + kControlBytes;
+  static_assert(kQBarriers + kConsumers * QRing::kBarrierBytes <= kStageOffset);
+
+  static constexpr bool kWholeOutputFits =
+      kStageOffset + Config::B_r * kValueCols * kElementBytes <= kMaxSharedBytes;
+
+ public:
+  using Stage = OutputStage<typename Config::Element, kWholeOutputFits ? kValueCols : kPanelCols>;
+
+  static constexpr int kBytes =
+      kStageOffset + (Config::tma_store ? kConsumerWarps * Stage::kBytes : 0);
+  static_assert(kBytes <= kMaxSharedBytes, "the tiles must fit in shared memory");
+
+  static FA_DEVICE QRing q_ring(int consumer) {
+    return {at(consumer * QRing::kBytes), at(kQBarriers + consumer * QRing::kBarrierBytes)};
+  }
+  static FA_DEVICE KRing k_ring() { return {at(kKOffset), at(kKBarriers)}; }
+  static FA_DEVICE VRing v_ring() { return {at(kVOffset), at(kVBarriers)}; }
+  static FA_DEVICE Queue queue() { return Queue{at(kQueueOffset)}; }
+  static FA_DEVICE Stage stage(int warp) { return Stage{at(kStageOffset + warp * Stage::kBytes)}; }
+
+  // By one thread, before a block barrier.
+  static FA_DEVICE void init() {
+    constexpr int kFollowingLoaders = Traits::pack_gqa ? 1 : 2;  // of V, and of Q if there is one
+    queue().init(kConsumerWarps + kFollowingLoaders);
+    for (int consumer = 0; consumer < kConsumers; consumer++)
+      q_ring(consumer).init(kWarpgroupWarps);
+    k_ring().init(kConsumerWarps);
+    v_ring().init(kConsumerWarps);
+    ptx::mbarrier_init_fence();
+  }
+
+ private:
+  static FA_DEVICE u32 at(int offset) { return ptx::shared_base() + offset; }
+};
+
+}  // namespace fa::hopper

@@ -1,0 +1,123 @@
+// The warpgroup that feeds the consumers. Q, K and V have a warp each, so every load goes out as
+// soon as its slot is free and none queues behind another. K is needed first, so its warp also
+// decides what comes next.
+#pragma once
+
+#include "hopper/params.cuh"
+#include "hopper/pipeline.cuh"
+
+namespace fa::hopper {
+
+template <class Config, class Traits>
+class Producer {
+  using Shared = Pipeline<Config, Traits>;
+
+ public:
+  FA_DEVICE explicit Producer(const ForwardParams& params) : params_(params) {}
+
+  FA_DEVICE void run(int warp) {
+    if (warp == 0) schedule_and_load_keys();
+    if (warp == 1 && !Traits::pack_gqa) load_queries();
+    if (warp == 2) load_values();
+  }
+
+ private:
+  FA_DEVICE void schedule_and_load_keys() {
+    const Tickets<Traits, Config::B_r, Config::B_c> tickets{params_.problem, params_.schedule};
+    auto ring = Shared::k_ring();
+    int ticket = ptx::block_index();
+    for (int wave = 1; ticket < params_.schedule.tickets; wave++) {
+      FA_NO_UNROLL for (int member = 0; member < tickets.tiles_on(ticket); member++) {
+        const Work work = tickets.work(ticket, member);
+        if (!work) continue;
+        queue_.push(work);
+        load_blocks(params_.k, ring, work);
+      }
+      if constexpr (!Config::persistent) break;
+      ticket = next_ticket(wave);
+    }
+    queue_.push(Work{});
+  }
+
+  // Tickets get cheaper as they go. Dealing every other wave backwards gives all blocks the same
+  // total. What a ragged batch's tickets cost is anyone's guess, so they go to whoever is free.
+  FA_DEVICE int next_ticket(int wave) const {
+    const int block = ptx::block_index(), blocks = ptx::block_count();
+    if constexpr (Traits::varlen) {
+      const bool asks = ptx::lane_index() == 0;
+      return blocks + ptx::uniform(asks ? ptx::atomic_add(params_.schedule.tickets_taken, 1) : 0);
+    }
+    return wave * blocks + (wave % 2 ? blocks - 1 - block : block);
+  }
+
+  FA_DEVICE void load_values() {
+    auto ring = Shared::v_ring();
+    while (const Work work = queue_.wait_for_front()) {
+      load_blocks(params_.v, ring, work);
+      queue_.pop();
+    }
+  }
+
+  FA_DEVICE void load_queries() {
+    auto first_ring = Shared::q_ring(0);
+    using Tile = decltype(first_ring.slot());
+    while (const Work work = queue_.wait_for_front()) {
+      FA_UNROLL for (int consumer = 0; consumer < Shared::kConsumers; consumer++) {
+        const RowRun rows = query_run(work, consumer * kWarpgroupRows);
+        // Q in shared memory holds its slot to the end of an item, so the load is then urgent.
+        if (!Config::q_in_registers && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
+        load_tile(params_.q, Shared::q_ring(consumer).in_step_with(first_ring), rows);
+      }
+      first_ring.advance();
+      queue_.pop();
+    }
+  }
+
+  // Last to first, as the consumers walk them.
+  template <class Ring>
+  FA_DEVICE void load_blocks(const RowMap& map, Ring& ring, const Work& work) const {
+    const int kv_head = work.kv_head<Traits>(params_.problem);
+    FA_NO_UNROLL for (int block = work.blocks.end - 1; block >= work.blocks.begin; block--) {
+      if constexpr (Traits::page_rows == 0) {
+        load_tile(map, ring, key_run(work.sequence, kv_head, block * Config::B_c));
+      } else {
+        load_pages(map, ring, work.sequence, kv_head, block * Config::B_c);
+      }
+      ring.advance();
+    }
+  }
+
+  template <class Ring>
+  static FA_DEVICE void load_tile(const RowMap& map, const Ring& ring, RowRun rows) {
+    const auto tile = ring.acquire_empty();
+    if (ptx::elect_one()) {
+      ptx::mbarrier_arrive_expecting(ring.full_barrier(), tile.kBytes);
+      map.load<tile.kRows>(tile, 0, rows, ring.full_barrier());
+    }
+  }
+
+  // One lane for each box. It looks up its page while the slot is still busy.
+  template <class Ring>
+  FA_DEVICE void load_pages(const RowMap& map, const Ring& ring, const Sequence& sequence,
+                            int kv_head, int first_key) const {
+    static_assert(Config::B_c % Traits::page_rows == 0, "page_rows must divide B_c");
+    const int row = ptx::lane_index() * Traits::page_rows;
+    const bool has_box = row < Config::B_c;
+    const bool has_keys = has_box && first_key + row < sequence.seq_k;
+    const RowRun rows = has_keys ? key_run(sequence, kv_head, first_key + row) : RowRun{};
+    const auto tile = ring.acquire_empty();
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(ring.full_barrier(), tile.kBytes);
+    ptx::sync_warp();
+    if (has_box) map.load<Traits::page_rows>(tile, row, rows, ring.full_barrier());
+  }
+
+  FA_DEVICE RowRun key_run(const Sequence& sequence, int kv_head, int key) const {
+    const KeyLocation first = sequence.locate_key<Traits>(params_.problem, key);
+    return {first.batch, kv_head, first.row, sequence.seq_k - key};
+  }
+
+  const ForwardParams& params_;
+  typename Shared::Queue queue_ = Shared::queue();
+};
+
+}  // namespace fa::hopper
