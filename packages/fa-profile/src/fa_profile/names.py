@@ -3,10 +3,10 @@
 import re
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterable
 from functools import lru_cache
 
-from fa_configs.config import KernelConfig
 from fa_configs.identity import KernelIdentity, find_symbol
 from fa_configs.parsing import find_config
 
@@ -18,6 +18,7 @@ REFERENCES = {
     "REFERENCE_V3": re.compile(r"FlashAttnFwdSm\d|compute_attn_ws"),
     "REFERENCE_CUDNN": re.compile(r"^cudnn_generated\w*_flash_fprop"),
 }
+_MAYBE_OURS = re.compile(r"flash_(?:for|back)ward_kernel|KernelConfig")
 _MANGLED = re.compile(r"_Z[\w.$]+", re.ASCII)
 
 
@@ -26,15 +27,17 @@ def reference_of(name: str) -> str | None:
     return next((label for label, pattern in REFERENCES.items() if pattern.search(name)), None)
 
 
-@lru_cache(maxsize=4096)
 def identity_of(name: str) -> KernelIdentity | None:
     """What a name says about one of our kernels; None for anyone else's."""
-    if "flash_" not in name and "KernelConfig" not in name:
-        return None
+    return _parse_identity(name) if _MAYBE_OURS.search(name) else None
+
+
+@lru_cache(maxsize=4096)
+def _parse_identity(name: str) -> KernelIdentity | None:
     try:
         if identity := find_symbol(name):
             return identity
-        config: KernelConfig | None = find_config(name) if "KernelConfig" in name else None
+        config = find_config(name)
     except ValueError:
         return None  # a look-alike keeps its own name
     return None if config is None else KernelIdentity(config)
@@ -71,6 +74,8 @@ def _demangle(names: list[str]) -> dict[str, str]:
     program = shutil.which("c++filt") if names else None
     if program is None:
         return {}
-    result = subprocess.run([program], input="\n".join(names), capture_output=True, text=True)
-    lines = result.stdout.splitlines()
+    with tempfile.TemporaryFile("w+") as file:  # it flushes each line, which is slow on a pipe
+        subprocess.run([program], input="\n".join(names), stdout=file, text=True)
+        file.seek(0)
+        lines = file.read().splitlines()
     return dict(zip(names, lines, strict=True)) if len(lines) == len(names) else {}

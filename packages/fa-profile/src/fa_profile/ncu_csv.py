@@ -12,7 +12,8 @@ from fa_profile.launches import MAX_LAUNCHES, METRICS, NcuLaunch, NcuProfile, un
 from fa_profile.locales import DecimalMark, readings
 
 # A spreadsheet may have saved the file with another delimiter: the one beside this title.
-_HEADER = re.compile(r'kernel name"? *([,;\t])|([,;\t]) *"?kernel name"?\s*$', re.IGNORECASE)
+_HEADER = re.compile(r'kernel name *"? *([,;\t])|([,;\t]) *"? *kernel name *"?\s*$', re.IGNORECASE)
+_ID = re.compile(r" *\d+(\.0)? *")  # pandas saves the raw page's IDs as floats
 _METRIC_INDEX = {
     name.lower(): index
     for index, metric in enumerate(METRICS)
@@ -101,7 +102,7 @@ class _Parser:
             return
         header = self.header
         cells = [] if header is None else self.split(line, header.delimiter)
-        if header is not None and header.id < len(cells) and cells[header.id].strip().isdecimal():
+        if header is not None and header.id < len(cells) and _ID.fullmatch(cells[header.id]):
             if line.startswith('"') or len(cells) > header.kernel:  # else the program's output
                 self.on_row(header, cells, line)
         elif found := _HEADER.search(line):
@@ -162,6 +163,8 @@ class _Parser:
             raise self.error(f"more than {MAX_LAUNCHES:,} launches; split the file")
         invocations = re.sub(r"\D", "", header.text(cells, "invocations") or "")
         name = sys.intern(cells[header.kernel].strip())
+        if not name:
+            raise self.error("this launch has no kernel name")
         grid, block = header.text(cells, "grid size"), header.text(cells, "block size")
         draft = _Draft((name, grid, block, int(invocations[:18] or 1)), [None] * len(METRICS), row)
         self.drafts.append(draft)

@@ -4,11 +4,11 @@ import argparse
 import csv
 import itertools
 import json
-import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TextIO
 
@@ -101,11 +101,13 @@ def _table_cell(value: object, spec: str) -> str:
 def _write_csv(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(_csv_text(column.title) for column in columns)
+    keys = [column.key for column in columns]
     for row in rows:
-        cells = (row.get(column.key) for column in columns)
+        cells = map(row.get, keys)
         writer.writerow([_csv_text(c) if isinstance(c, (str, tuple)) else c for c in cells])
 
 
+@lru_cache(maxsize=1024)
 def _csv_text(value: str | tuple[str, ...]) -> str:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
     text = printable("; ".join(value) if isinstance(value, tuple) else value)
@@ -115,13 +117,15 @@ def _csv_text(value: str | tuple[str, ...]) -> str:
 def _write_json(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -> None:
     """One object a line, so that no copy of the whole list is held."""
     keys = [column.key for column in columns]
+    encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
     file.write("[")
     separator = "\n"
     for row in rows:
         record = {key: row.get(key) for key in keys}
-        for key, value in record.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                record[key] = None  # JSON has no NaN
-        file.write(separator + json.dumps(record))
+        try:
+            text = encode(record)
+        except ValueError:  # JSON has no NaN or infinity
+            text = encode(json.loads(json.dumps(record), parse_constant=lambda _: None))
+        file.write(separator + text)
         separator = ",\n"
     file.write("\n]\n")

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def parse_ptxas_log(text: str | Iterable[str], source: str = "<log>") -> PtxasLo
     """Reads a build log, as one string or as lines. Raises `InputError` if it lists no kernel."""
     parser = _Parser(source, Warnings(source))
     for number, line in enumerate(text.split("\n") if isinstance(text, str) else text, 1):
-        if "ptxas" in line or "stack frame" in line:
+        if "ptxas" in line or "spill" in line:
             parser.read(number, line)
     return parser.finish()
 
@@ -68,8 +69,8 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _MESSAGE = re.compile(r"ptxas(?:\.exe)? *(?:: )?(info|warning|error|fatal) *: *")
 _ENTRY = re.compile(r"Compiling entry function '([^']+)' for '(\w+)'")
 _FRAME = re.compile(
-    r"(?<!\d)(\d{1,12}) bytes stack frame, (\d{1,12}) bytes spill stores, "
-    r"(\d{1,12}) bytes spill loads"
+    r"\b(?P<stack_frame>\d{1,12}) bytes stack frame, (?P<spill_stores>\d{1,12}) bytes spill "
+    r"stores, (?P<spill_loads>\d{1,12}) bytes spill loads"
 )
 _REGISTERS = re.compile(r"Used (\d{1,12}) registers")
 _RESOURCE = re.compile(r", (?:used )?(\d{1,12})(?:\+(\d{1,12}))? (?:bytes )?([^,]+)")
@@ -82,6 +83,25 @@ _RESOURCE_FIELDS = {
 _COMPILE_TIME = re.compile(r"Compile time = (\d{1,12})(?:[.,](\d{1,12}))? ms")
 _NOTE_SUBJECT = re.compile(r" (?:in|for) (?:the )?function '([^']+)'")
 _PROPERTIES = "Function properties for "
+
+
+@lru_cache(maxsize=256)
+def _frame_sizes(line: str) -> dict[str, int]:
+    frame = _FRAME.search(line)
+    return {} if frame is None else {key: int(size) for key, size in frame.groupdict().items()}
+
+
+@lru_cache(maxsize=256)
+def _resources(message: str) -> dict[str, int]:
+    """The figures of a `Used` line."""
+    registers = _REGISTERS.match(message)
+    if registers is None:
+        return {}
+    return {"used_registers": int(registers[1])} | {
+        _RESOURCE_FIELDS[label]: int(size) + int(extra or 0)
+        for size, extra, label in _RESOURCE.findall(message)
+        if label in _RESOURCE_FIELDS
+    }
 
 
 class _Draft(NamedTuple):
@@ -114,14 +134,17 @@ class _Parser:
 
     def read(self, number: int, line: str) -> None:
         self.line = number
-        if "\x1b" in line:
-            line = _COLOUR.sub("", line)
-        prefix = _MESSAGE.search(line)
-        if prefix is None:
-            if frame := _FRAME.search(line):
-                self.on_frame(*map(int, frame.groups()))
-            return
-        message = line[prefix.end() :].rstrip()
+        if "\x1b" in line or "\xa0" in line:  # from a terminal, or copied from a web page
+            line = _COLOUR.sub("", line).replace("\xa0", " ")
+        _, is_info, message = line.partition("ptxas info    : ")  # the usual spelling, found fast
+        if is_info:
+            self.on_message("info", message.strip())
+        elif sizes := _frame_sizes(line):
+            self.on_frame(sizes)
+        elif prefix := _MESSAGE.search(line):
+            self.on_message(prefix[1], line[prefix.end() :].strip())
+
+    def on_message(self, level: str, message: str) -> None:
         if message.startswith("Compiling entry"):
             self.on_entry(message)
         elif message.startswith(_PROPERTIES):
@@ -130,7 +153,7 @@ class _Parser:
             self.on_used(message)
         elif time := _COMPILE_TIME.match(message):
             self.on_compile_time(float(f"{time[1]}.{time[2] or 0}"))
-        elif prefix[1] != "info" or message.startswith("(C") or "Performance" in message:
+        elif level != "info" or message.startswith("(C") or "Performance" in message:
             self.on_note(message)
 
     def on_entry(self, message: str) -> None:
@@ -147,15 +170,13 @@ class _Parser:
         self.open_count += 1
         self.used_lines_due += 1
 
-    def on_frame(self, stack_frame: int, spill_stores: int, spill_loads: int) -> None:
+    def on_frame(self, sizes: dict[str, Any]) -> None:
         if not self.frames_due:
             self.warnings.add(self.line, "skipped spill figures that follow no function name")
             return
         self.frames_seen += 1
         name = self.frames_due[0]
         drafts = self.open.get(name, [])
-        sizes = {"stack_frame": stack_frame, "spill_stores": spill_stores}
-        sizes["spill_loads"] = spill_loads
         if len(self.frames_due) > 1 or len(drafts) > 1:
             self.warnings.add(
                 self.line, "parallel builds overlap, so these spill figures are ambiguous"
@@ -164,17 +185,15 @@ class _Parser:
             drafts[0].fields.update(sizes)
         else:
             self.check_size()
-            self.device_functions.append(
-                PtxasRecord(name, None, None, stack_frame, spill_stores, spill_loads)
-            )
+            self.device_functions.append(PtxasRecord(name, **sizes))
             self.settle()  # a compile time after this is the device function's
         if self.frames_seen == len(self.frames_due):
             self.frames_due.clear()
             self.frames_seen = 0
 
     def on_used(self, message: str) -> None:
-        registers = _REGISTERS.match(message)
-        if registers is None:
+        resources = _resources(message)
+        if not resources:
             return
         self.settle()
         if self.used_lines_due == 0:
@@ -192,10 +211,7 @@ class _Parser:
         self.open_count = 0
         self.frames_due.clear()
         self.frames_seen = 0
-        self.closed.fields["used_registers"] = int(registers[1])
-        for size, extra, label in _RESOURCE.findall(message):
-            if label in _RESOURCE_FIELDS:
-                self.closed.fields[_RESOURCE_FIELDS[label]] = int(size) + int(extra or 0)
+        self.closed.fields.update(resources)
 
     def on_compile_time(self, milliseconds: float) -> None:
         if self.closed is not None:

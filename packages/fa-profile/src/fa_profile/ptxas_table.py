@@ -1,6 +1,7 @@
 """The `fa-profile ptxas` command."""
 
 import argparse
+import operator
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,6 @@ _NOTE_WIDTH = 50
 
 # A key, its title in the table, and whether the CSV has it. CSV columns are titled by their keys.
 _FIELDS = (
-    ("kernel_config", "Kernel", True),
     ("spilled", "Spilled", True),
     ("stack_frame", "Stack", True),
     ("spill_stores", "Spill st", True),
@@ -32,11 +32,14 @@ _FIELDS = (
 )
 COLUMNS = (
     Column("name", "name", only=("json",)),
+    Column("kernel_config", "Kernel", only=("table",)),
+    Column("kernel_config", "kernel_config", only=("csv",)),
     *(Column(key, title, only=("table", "json")) for key, title, _ in _FIELDS),
     *(Column(key, key, only=("csv",)) for key, _, in_csv in _FIELDS if in_csv),
     Column("ambiguous", "ambiguous", only=("json",)),
 )
-_RECORD_KEYS = {column.key for column in COLUMNS} - {"kernel_config"}
+_RECORD_KEYS = [column.key for column in COLUMNS if "json" in column.only]
+_record_values = operator.attrgetter(*_RECORD_KEYS)
 
 
 def add_ptxas_flags(parser: argparse.ArgumentParser) -> None:
@@ -76,11 +79,12 @@ def report_ptxas(logs: Sequence[PtxasLog], arguments: argparse.Namespace) -> int
 def _rows(kernels: Sequence[PtxasRecord], form: Format) -> Iterator[Row]:
     for start in range(0, len(kernels), _DEMANGLE_BATCH):
         batch = kernels[start : start + _DEMANGLE_BATCH]
-        names = display_names({kernel.name for kernel in batch})
+        names = {} if form == "json" else display_names({kernel.name for kernel in batch})
         for kernel in batch:
-            row = {key: getattr(kernel, key) for key in _RECORD_KEYS}
-            row["kernel_config"] = names[kernel.name]
-            if form == "table":
+            row = dict(zip(_RECORD_KEYS, _record_values(kernel), strict=True))
+            if form == "csv":
+                row["kernel_config"] = names[kernel.name]
+            elif form == "table":
                 row["kernel_config"] = shorten(names[kernel.name])
                 row["notes"] = tuple(textwrap.fill(note, _NOTE_WIDTH) for note in kernel.notes)
             yield row
