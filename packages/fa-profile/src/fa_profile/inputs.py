@@ -1,8 +1,9 @@
 """Streams a text file line by line, and names the place when something in it is wrong."""
 
+import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fa_profile.command import CommandError
@@ -51,6 +52,10 @@ def starts_with(path: str | Path, *magics: bytes) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(max(map(len, magics))).startswith(magics)
+
+
+def as_lines(text: str | Iterable[str]) -> Iterable[str]:
+    return io.StringIO(text, newline=None) if isinstance(text, str) else text
 
 
 def read_lines(path: str | Path) -> Iterator[str]:

@@ -21,6 +21,9 @@ def read_ncu_profile(path: str | Path, decimal: DecimalMark | None = None) -> Nc
 
 
 def _read_report(path: str) -> NcuProfile:
+    with open(path, "rb") as file:
+        if not _is_whole(file):
+            raise InputError(path, None, "the report is truncated or damaged")
     try:
         import ncu_report
     except ImportError:
@@ -29,22 +32,21 @@ def _read_report(path: str) -> NcuProfile:
             "or export it with `ncu --import FILE --csv --page raw`"
         )
         raise InputError(path, None, cause) from None
-    with open(path, "rb") as file:
-        if not _is_whole(file):
-            raise InputError(path, None, "the report is truncated or damaged")
     launches: list[NcuLaunch] = []
     for actions in ncu_report.load_report(path):
         if len(launches) + len(actions) > MAX_LAUNCHES:
             raise InputError(path, None, f"more than {MAX_LAUNCHES:,} launches")
-        launches += map(_launch, actions)
+        launches += (_launch(action, path) for action in actions)
     if not launches:
         raise InputError(path, None, "the report has no launch that this ncu-report can read")
     return NcuProfile(tuple(launches))
 
 
-def _launch(action: Any) -> NcuLaunch:
+def _launch(action: Any, path: str) -> NcuLaunch:
     values: dict[str, Any] = {metric.field: _value(action, metric) for metric in METRICS}
     name = action.name(action.NameBase_DEMANGLED)
+    if not name:
+        raise InputError(path, None, "a launch has no kernel name; the report is damaged")
     return NcuLaunch(name, _dimensions(action, "grid"), _dimensions(action, "block"), **values)
 
 

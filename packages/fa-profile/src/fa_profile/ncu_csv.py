@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fa_profile.inputs import InputError, Warnings
+from fa_profile.inputs import InputError, Warnings, as_lines
 from fa_profile.launches import MAX_LAUNCHES, METRICS, NcuLaunch, NcuProfile, unit_scale
 from fa_profile.locales import DecimalMark, readings
 
@@ -32,7 +32,7 @@ def parse_ncu_csv(
     `decimal` names the decimal mark, for a file whose numbers do not settle it.
     """
     parser = _Parser(source, Warnings(source), decimal)
-    for parser.line, line in enumerate(text.split("\n") if isinstance(text, str) else text, 1):
+    for parser.line, line in enumerate(as_lines(text), 1):
         parser.read(line)
     return parser.finish()
 
@@ -76,6 +76,11 @@ class _Header:
         else:
             self.complete = min(self.id, self.unit, self.value) >= 0
             self.width = max(self.id, self.kernel, self.metric, self.unit, self.value) + 1
+
+    def is_cut_short(self, cells: list[str], line: str) -> bool:
+        """Cells past `width` are not read, and a rule's description there may span lines."""
+        ends_in_a_cell = line.count('"') % 2 == 1 or line.endswith(f'"{self.delimiter}')
+        return len(cells) < self.width + ends_in_a_cell
 
     def text(self, cells: list[str], title: str) -> str | None:
         column = self.columns.get(title, len(cells))
@@ -126,9 +131,7 @@ class _Parser:
                 self.by_key.clear()  # IDs start again in each table
 
     def on_row(self, header: _Header, cells: list[str], line: str) -> None:
-        # Only a rule's description, after the last cell that is read, may run on to another line.
-        may_run_on = len(cells) > header.width and line.endswith("\n")
-        if len(cells) < header.width or (not may_run_on and line.count('"') % 2):
+        if header.is_cut_short(cells, line):
             raise self.error("this row is cut short; delete it to read the launches before it")
         if header.metric is None:
             self.on_raw_row(header, cells)

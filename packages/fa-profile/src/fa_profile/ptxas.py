@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fa_profile.inputs import InputError, Warnings, located, read_lines, source_name
+from fa_profile.inputs import InputError, Warnings, as_lines, located, read_lines, source_name
 
 MAX_FUNCTIONS = 1_000_000
 
@@ -59,7 +59,7 @@ def read_ptxas_log(path: str | Path) -> PtxasLog:
 def parse_ptxas_log(text: str | Iterable[str], source: str = "<log>") -> PtxasLog:
     """Reads a build log, as one string or as lines. Raises `InputError` if it lists no kernel."""
     parser = _Parser(source, Warnings(source))
-    for number, line in enumerate(text.split("\n") if isinstance(text, str) else text, 1):
+    for number, line in enumerate(as_lines(text), 1):
         if "ptxas" in line or "spill" in line:
             parser.read(number, line)
     return parser.finish()
@@ -126,6 +126,7 @@ class _Parser:
     open: dict[str, list[_Draft]] = field(default_factory=dict)  # by name
     open_count: int = 0
     used_lines_due: int = 0
+    times_due: int = 0
     closed: _Draft | None = None  # the last kernel, which may yet get its compile time
     frames_due: list[str] = field(default_factory=list)
     frames_seen: int = 0
@@ -196,6 +197,7 @@ class _Parser:
         if not resources:
             return
         self.settle()
+        self.times_due += 1
         if self.used_lines_due == 0:
             self.warnings.add(self.line, "skipped a `Used` line that follows no kernel name")
             return
@@ -214,10 +216,10 @@ class _Parser:
         self.closed.fields.update(resources)
 
     def on_compile_time(self, milliseconds: float) -> None:
-        if self.closed is not None:
-            # Of two times after one kernel, one is another build's, and either may be.
-            repeated = "compile_time_ms" in self.closed.fields
-            self.closed.fields["compile_time_ms"] = None if repeated else milliseconds
+        if self.closed is not None and self.times_due == 1:
+            self.closed.fields["compile_time_ms"] = milliseconds
+        self.times_due = max(self.times_due - 1, 0)
+        self.settle()
 
     def on_note(self, message: str) -> None:
         subject = _NOTE_SUBJECT.search(message)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fa_profile.inputs import InputError, read_lines, source_name, starts_with
+from fa_profile.inputs import InputError, as_lines, read_lines, source_name, starts_with
 from fa_profile.names import display_name
 from fa_profile.toolkit import find_tool
 
@@ -64,7 +64,7 @@ def parse_sass(
     kernels: list[SassKernel] = []
     skipped: list[str] = []
     total = 0
-    for kernel in _functions(text.split("\n") if isinstance(text, str) else text, source):
+    for kernel in _functions(as_lines(text), source):
         if name_contains not in kernel.name and name_contains not in display_name(kernel.name):
             skipped.append(kernel.name)
             continue
