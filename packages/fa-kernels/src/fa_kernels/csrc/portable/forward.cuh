@@ -1,0 +1,149 @@
+// The forward kernel for every GPU from sm_80 on, and step 16 of the ladder.
+//
+// A block takes one tile of queries, and each warp some 16-row fragments of it. The block walks its
+// keys from last to first, so only the first K and V that it loads can be cut short.
+#pragma once
+
+#include "common/query_rows.cuh"
+#include "portable/rules.cuh"
+#include "portable/warp_matmul.cuh"
+#include "portable/work_tiles.cuh"
+#include "ptx/kernel.cuh"
+
+namespace fa::portable {
+
+// fa_kernels/planning/params.py mirrors it. A block takes one tile, so no columns are paired.
+struct ForwardParams {
+  Problem problem;
+  Schedule schedule;
+};
+
+template <class Config, class Traits>
+class Forward {
+  static_assert(check_rules<Config, Traits>());
+  using Tiles = WorkTiles<Config, Traits>;
+
+ public:
+  using Params = ForwardParams;
+  static constexpr int kThreads = Config::n_warps * kWarpSize;
+  static constexpr int kMinBlocksPerSm = 1;
+  static constexpr int kSharedBytes = Tiles::kBytes;
+
+  static FA_DEVICE void run(const Params& params) {
+    const Tickets<Traits, Config::B_r, Config::B_c> tickets{params.problem, params.schedule};
+    const Work work = tickets.work(ptx::block_index());
+    if (!work) return;
+
+    Forward warp(params.problem, work);
+    warp.template attend<true>(work.blocks.end - 1);
+    FA_NO_UNROLL for (int block = work.blocks.end - 2; block >= work.blocks.begin; block--) {
+      warp.template attend<false>(block);
+    }
+    warp.write_output();
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr int kKeys = Config::B_c;
+  static constexpr int kWarpRows = Config::B_r / Config::n_warps;
+  static constexpr int kFragments = kWarpRows / kFragmentRows;
+  static constexpr bool kEager = Config::eager_load_blocks;
+  static constexpr bool kResidentQ = Config::Q_mma_load_K_tiles == 0;
+  static constexpr auto kMode =
+      Config::speculative_softmax ? SoftmaxMode::speculative : SoftmaxMode::plain;
+
+  using Softmax = OnlineSoftmax<Element, kKeys, kMode, Config::optimized_softmax>;
+  using Scores = Accumulator<kKeys>[kFragments];
+  using Weights = InRegisters<Element, kFragments, kKeys>;
+  using KeyLoads = LoadPlan<Config::K_mma_load_K_tiles, Config::mma_double_buffer_loads>;
+  using ValueLoads = LoadPlan<Config::V_mma_load_K_tiles, Config::mma_double_buffer_loads>;
+
+  FA_DEVICE Forward(const Problem& problem, const Work& work)
+      : problem_(problem), work_(work), tiles_(problem, work) {
+    tiles_.request_q();
+    FA_UNROLL for (int i = 0; i < kFragments; i++) {
+      softmax_[i] = Softmax(ScoreModifier<Traits>::scale_log2(problem));
+      modifier_[i] = rows(i).modifier();
+      out_[i].clear();
+    }
+  }
+
+  // One block of keys. Eagerly, V arrives during Q K^T, and the next K during everything else.
+  template <bool kFirst>
+  FA_DEVICE void attend(int block) {
+    Scores scores;
+    Weights weights;
+
+    if (kFirst || !kEager) tiles_.template request_k<kFirst>(block);
+    Tiles::Copy::await();  // K is here, and every warp is done with V
+    if (kEager) tiles_.template request_v<kFirst>(block);
+    score<kFirst>(scores);
+
+    if (!kEager) tiles_.template request_v<kFirst>(block);
+    Tiles::Copy::await();  // V is here, and every warp is done with K
+    if (kEager && block > work_.blocks.begin) tiles_.template request_k<false>(block - 1);
+    weigh<kFirst>(scores, weights, block);
+    multiply_add<Element, ValueLoads>(out_, weights, ColumnsOf<typename Tiles::VTile>{tiles_.v});
+  }
+
+  template <bool kFirst>
+  FA_DEVICE void score(Scores& scores) {
+    const RowsOf<typename Tiles::QTile> queries{tiles_.q, first_row_};
+    const RowsOf<typename Tiles::KTile> keys{tiles_.k};
+    if constexpr (kResidentQ) {
+      if (kFirst) q_.fill(queries);
+      multiply<Element, KeyLoads>(scores, q_, keys);
+    } else {
+      multiply<Element, KeyLoads>(scores, queries, keys);
+    }
+  }
+
+  template <bool kFirst>
+  FA_DEVICE void weigh(Scores& scores, Weights& weights, int block) {
+    constexpr bool kMayBeMasked = kFirst || Traits::causal || Traits::window;
+    FA_UNROLL for (int i = 0; i < kFragments; i++) {
+      modifier_[i].apply(problem_, scores[i], block);
+      const Mask<Traits, kKeys> mask = rows(i).template mask<kKeys>();
+      const bool masked = kMayBeMasked && mask.touches(block);
+      if (masked) [[unlikely]]
+        mask.apply(scores[i], block);
+      if constexpr (kFirst) {
+        softmax_[i].start(scores[i], weights.fragments[i]);
+      } else {
+        softmax_[i].update(scores[i], weights.fragments[i], masked).apply(out_[i]);
+      }
+    }
+  }
+
+  // By way of shared memory, O leaves in whole lines. Packed and split rows are too few to matter.
+  FA_DEVICE void write_output() {
+    constexpr bool kDirect = Traits::pack_gqa || Traits::split_kv;
+    FA_UNROLL for (int i = 0; i < kFragments; i++) {
+      out_[i].scale_rows(rows(i).conclude(softmax_[i].finish()));
+      if constexpr (kDirect) {
+        rows(i).store_output(out_[i]);
+      } else {
+        store_fragment(tiles_.o, to_operand<Element>(out_[i]), first_row_ + i * kFragmentRows);
+      }
+    }
+    if constexpr (!kDirect) {
+      ptx::sync_block();
+      tiles_.store_o();
+    }
+  }
+
+  FA_DEVICE QueryRows<Element, Traits> rows(int fragment) const {
+    return {problem_, work_, first_row_ + fragment * kFragmentRows};
+  }
+
+  const Problem& problem_;
+  const Work& work_;
+  const Tiles tiles_;
+  const int first_row_ = ptx::warp_index() * kWarpRows;
+  InRegisters<Element, kFragments, Config::d_head> q_;  // used only with kResidentQ
+  ScoreModifier<Traits> modifier_[kFragments];
+  Softmax softmax_[kFragments];
+  Accumulator<kValueWidth<Config, Traits>> out_[kFragments];
+};
+
+}  // namespace fa::portable

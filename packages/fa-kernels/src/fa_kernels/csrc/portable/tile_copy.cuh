@@ -1,0 +1,120 @@
+// Copies between global memory and a shared tile, made by all threads of a block together.
+#pragma once
+
+#include "common/shared_tile.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
+
+namespace fa::portable {
+
+// The part of a tile that exists in global memory. The rest loads as zeros and is not stored.
+struct Extent {
+  int rows, cols;
+
+  FA_DEVICE bool contains(int row, int col) const { return row < rows && col < cols; }
+};
+
+// All of it, which takes no checks.
+struct WholeTile {
+  FA_DEVICE bool contains(int, int) const { return true; }
+};
+
+// Evenly spaced rows. Any other function from a tile's row to its address serves as well.
+template <class Element>
+struct StridedRows {
+  Element* first;
+  i64 stride;
+
+  FA_DEVICE Element* operator()(int row) const { return first + row * stride; }
+};
+
+// Eight threads move one row of a panel, which is one 128-byte line, and the block goes down the
+// tile in passes. A thread's shared addresses then differ by constants.
+template <int kThreads, bool kAsync = true>
+class TileCopy {
+ public:
+  // The tile may be read after the next await().
+  template <class Tile, class Rows, class Bounds>
+  static FA_DEVICE void request(Tile tile, Rows rows, Bounds bounds) {
+    for_each_chunk(tile, rows, bounds, [&](u32 shared, const void* global, bool exists) {
+      if constexpr (!kAsync) {
+        const Chunk* source = static_cast<const Chunk*>(global);
+        ptx::store_shared(shared, exists ? ptx::load_global(source) : Chunk{});
+      } else {
+        copy_async(shared, global, exists, bounds);
+      }
+    });
+    if constexpr (kAsync) ptx::copy_async_commit();
+  }
+
+  // Waits for all but the newest kPending requests of the whole block. Being a barrier, it also
+  // frees the tiles that were read before it.
+  template <int kPending = 0>
+  static FA_DEVICE void await() {
+    if constexpr (kAsync) ptx::copy_async_wait<kPending>();
+    ptx::sync_block();
+  }
+
+  template <class Tile, class Rows, class Bounds>
+  static FA_DEVICE void store(Tile tile, Rows rows, Bounds bounds) {
+    for_each_chunk(tile, rows, bounds, [](u32 shared, void* global, bool exists) {
+      const Chunk chunk = ptx::load_shared<Chunk>(shared);
+      if (exists) ptx::store_global_streaming(static_cast<Chunk*>(global), chunk);
+    });
+  }
+
+ private:
+  static constexpr int kRowThreads = kPanelCols / kChunkElements;
+  static constexpr int kPassRows = kThreads / kRowThreads;
+
+  static FA_DEVICE void copy_async(u32 shared, const void* global, bool, WholeTile) {
+    ptx::copy_async(shared, global);
+  }
+
+  static FA_DEVICE void copy_async(u32 shared, const void* global, bool exists, Extent) {
+    ptx::copy_async_or_zero(shared, global, exists);
+  }
+
+  template <class Tile, class Rows, class Bounds, class Visit>
+  static FA_DEVICE void for_each_chunk(Tile tile, Rows rows, Bounds bounds, Visit visit) {
+    constexpr int kPasses = ceil_div(Tile::kRows, kPassRows);
+    const u32 thread = ptx::thread_index();
+    const int first_row = thread / kRowThreads, first_col = thread % kRowThreads * kChunkElements;
+    const auto in_tile = [](int row) { return Tile::kRows % kPassRows == 0 || row < Tile::kRows; };
+
+    // Finding a row may take a look at a page table, so all are found before the first copy.
+    decltype(rows(0)) starts[kPasses];
+    FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
+      const int row = first_row + pass * kPassRows;
+      starts[pass] = rows(in_tile(row) ? row : first_row) + first_col;
+    }
+    FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
+      const int down = pass * kPassRows, row = first_row + down;
+      if (!in_tile(row)) continue;
+      // The swizzle repeats every eight rows.
+      const u32 shared = tile.at(first_row + down % 8, first_col) + down / 8 * 8 * kPanelRowBytes;
+      FA_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
+        const int right = panel * kPanelCols;
+        visit(shared + panel * Tile::kPanelBytes, starts[pass] + right,
+              bounds.contains(row, first_col + right));
+      }
+    }
+  }
+};
+
+// Writes a fragment to 16 rows of a tile, from column `first_col` on. Both are multiples of 16.
+template <class Tile, class Element, int kCols>
+FA_DEVICE void store_fragment(Tile tile, const Operand<Element, kCols>& fragment, int first_row,
+                              int first_col = 0) {
+  const u32 lane_offset = Tile{0}.at(lane_row(0), lane_column());
+  FA_UNROLL for (int c = 0; c < Accumulator<kCols>::kLaneCols; c += 2) {
+    const u32 col = first_col + Accumulator<kCols>::column_offset(c);
+    const u32 column =
+        tile.panel(col / kPanelCols) + (lane_offset ^ col % kPanelCols * kElementBytes);
+    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+      ptx::store_shared(column + (first_row + 8 * r) * kPanelRowBytes, fragment.pair(r, c));
+    }
+  }
+}
+
+}  // namespace fa::portable

@@ -1,0 +1,112 @@
+// A block's shared tiles, and the rows of global memory that one work item moves through them.
+#pragma once
+
+#include "common/schedule.cuh"
+#include "portable/tile_copy.cuh"
+
+namespace fa::portable {
+
+template <class Config, class Traits>
+class WorkTiles {
+  using Element = typename Config::Element;
+  static constexpr int kValueCols = kValueWidth<Config, Traits>;
+  template <int kRows, int kCols>
+  using Tile = SharedTile<kRows, kCols, Config::swizzled>;
+
+ public:
+  using Copy = TileCopy<Config::n_warps * kWarpSize, Config::async_copy>;
+  using QTile = Tile<Config::B_r, Config::d_head>;
+  using KTile = Tile<Config::B_c, Config::d_head>;
+  using VTile = Tile<Config::B_c, kValueCols>;
+  using OTile = Tile<Config::B_r, kValueCols>;
+  static constexpr int kBytes = QTile::kBytes + KTile::kBytes + VTile::kBytes;
+
+  const QTile q{ptx::shared_base()};
+  const KTile k{q.address + QTile::kBytes};
+  const VTile v{k.address + KTile::kBytes};
+  const OTile o{q.address};  // a warp's rows of O replace the same rows of Q
+
+  FA_DEVICE WorkTiles(const Problem& problem, const Work& work) : problem_(problem), work_(work) {}
+
+  FA_DEVICE void request_q() const {
+    const Extent extent = query_extent<QTile>(problem_.d_head);
+    if constexpr (Traits::pack_gqa) {
+      const auto packed_row = [&](int row) {
+        const int packed = work_.first_row + row, group = problem_.group;
+        return problem_.q.at<Element>(work_.sequence.batch, work_.sequence.q_start + packed / group,
+                                      work_.head * group + packed % group);
+      };
+      Copy::request(q, packed_row, extent);
+    } else {
+      Copy::request(q, query_rows(problem_.q), extent);
+    }
+  }
+
+  // Only with kClipped may the block reach past the sequence's last key.
+  template <bool kClipped>
+  FA_DEVICE void request_k(int block) const {
+    request_keys<kClipped>(k, problem_.k, block, problem_.d_head);
+  }
+
+  template <bool kClipped>
+  FA_DEVICE void request_v(int block) const {
+    request_keys<kClipped>(v, problem_.v, block, problem_.d_value);
+  }
+
+  FA_DEVICE void store_o() const {
+    Copy::store(o, query_rows(problem_.o), query_extent<OTile>(problem_.d_value));
+  }
+
+ private:
+  // A stride that the compiler knows turns each row's address into an instruction's constant.
+  static FA_DEVICE StridedRows<Element> rows_from(const TensorRef& tensor, int batch, int row,
+                                                  int head) {
+    const i64 stride = Traits::row_stride ? Traits::row_stride : tensor.row_stride;
+    return {tensor.at<Element>(batch, 0, head) + row * stride, stride};
+  }
+
+  FA_DEVICE StridedRows<Element> query_rows(const TensorRef& tensor) const {
+    const Sequence& sequence = work_.sequence;
+    return rows_from(tensor, sequence.batch, sequence.q_start + work_.first_row, work_.head);
+  }
+
+  template <class Tile>
+  FA_DEVICE Extent query_extent(int cols) const {
+    return {work_.sequence.seq_q * rows_per_query<Traits>(problem_) - work_.first_row,
+            Traits::padded_head ? cols : Tile::kCols};
+  }
+
+  template <bool kClipped, class Tile>
+  FA_DEVICE void request_keys(Tile tile, const TensorRef& tensor, int block, int cols) const {
+    const int first_key = block * Tile::kRows;
+    const Extent extent{kClipped ? work_.sequence.seq_k - first_key : Tile::kRows,
+                        Traits::padded_head ? cols : Tile::kCols};
+    const auto rows = key_rows<kClipped>(tensor, first_key);
+    if constexpr (kClipped || Traits::padded_head) {
+      Copy::request(tile, rows, extent);
+    } else {
+      Copy::request(tile, rows, WholeTile{});
+    }
+  }
+
+  template <bool kClipped>
+  FA_DEVICE auto key_rows(const TensorRef& tensor, int first_key) const {
+    const Sequence& sequence = work_.sequence;
+    const int head = work_.kv_head<Traits>(problem_);
+    if constexpr (Traits::page_rows == 0) {
+      return rows_from(tensor, sequence.kv_batch, sequence.k_start + first_key, head);
+    } else {
+      return [&problem = problem_, &sequence, &tensor, first_key, head](int row) {
+        const int key = first_key + row;
+        const bool exists = !kClipped || key < sequence.seq_k;
+        const KeyLocation at = exists ? sequence.locate_key<Traits>(problem, key) : KeyLocation{};
+        return rows_from(tensor, at.batch, at.row, head).first;
+      };
+    }
+  }
+
+  const Problem& problem_;
+  const Work& work_;
+};
+
+}  // namespace fa::portable
