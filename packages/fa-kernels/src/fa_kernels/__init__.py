@@ -1,0 +1,38 @@
+"""FlashAttention for PyTorch, compiled on demand."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fa_kernels.attention import flash_attn_func
+    from fa_kernels.direct import forward, forward_timed
+    from fa_kernels.emulator import emulate
+    from fa_kernels.warmup import precompile
+
+__all__ = [
+    "emulate",
+    "flash_attn_func",
+    "forward",
+    "forward_timed",
+    "precompile",
+]
+
+# Names load on first use, so that the compiler can be imported without torch.
+_MODULES = {
+    "emulate": "emulator",
+    "flash_attn_func": "attention",
+    "forward": "direct",
+    "forward_timed": "direct",
+    "precompile": "warmup",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,60 @@
+"""The hot path: look up a call's prepared plan, allocate its buffers and launch."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fa_kernels.planning.call import Call, Options
+from fa_kernels.planning.plan import Planner, Target
+from fa_kernels.planning.tensors import ALIGNMENT_BYTES, TensorSpec, TensorTable
+from fa_kernels.runtime.backend import Backend, backend_for
+
+MAX_PLANS = 1024
+
+Tensors = dict[str, torch.Tensor]
+
+
+class PreparedPlan:
+    def __init__(self, planner: Planner, backend: Backend, call: Call) -> None:
+        launches = planner(call, Target(backend.arch, backend.name, backend.sm_count))
+        self._launches = [backend.prepare(launch) for launch in launches]
+        self._device = call.tensors["q"].device
+        self._table = call.tensors
+
+    def run(self, given: Tensors) -> Tensors:
+        """Returns the tensors that the launches worked on, buffers included."""
+        table = self._table
+        tensors = given.copy()
+        for name in table.copied:
+            tensors[name] = given[name].clone(memory_format=torch.contiguous_format)
+        for name, shape, dtype, zeroed in table.buffers:
+            allocate = torch.zeros if zeroed else torch.empty
+            tensors[name] = allocate(*shape, dtype=dtype, device=self._device)
+        for launch in self._launches:
+            launch(*tensors.values())
+        for name in table.copied_back:
+            given[name].copy_(tensors[name])
+        return tensors
+
+
+def prepare(planner: Planner, tensors: Tensors, options: Options) -> PreparedPlan:
+    """The first call with these shapes, strides and options checks them, and may compile."""
+    # Plain tuples in TensorSpec's order: building the records would cost a microsecond more.
+    specs = [
+        (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT_BYTES)
+        for name, t in tensors.items()
+    ]
+    return _prepare(planner, backend_for(specs[0][4]), options, *specs)
+
+
+def execute(planner: Planner, tensors: Tensors, options: Options) -> Tensors:
+    return prepare(planner, tensors, options).run(tensors)
+
+
+@functools.lru_cache(MAX_PLANS)
+def _prepare(
+    planner: Planner, backend: Backend, options: Options, *specs: tuple[Any, ...]
+) -> PreparedPlan:
+    table = TensorTable(TensorSpec(name, tuple(shape), *rest) for name, shape, *rest in specs)
+    return PreparedPlan(planner, backend, Call(table, options))

@@ -1,0 +1,1 @@
+"""From a call's shapes, strides and options to the launches that compute it."""

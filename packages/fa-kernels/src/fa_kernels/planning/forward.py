@@ -1,0 +1,66 @@
+"""Plans the forward pass."""
+
+import torch
+
+from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
+from fa_configs.identity import KernelIdentity
+from fa_kernels.planning.binding import Binding
+from fa_kernels.planning.call import Call
+from fa_kernels.planning.checks import check_call
+from fa_kernels.planning.params import TABLES
+from fa_kernels.planning.plan import Target
+from fa_kernels.planning.schedule import is_persistent, make_schedule
+from fa_kernels.planning.selection import select_forward
+from fa_kernels.planning.sources import FORWARD_PARAMS, source_for
+from fa_kernels.runtime.launch import Launch
+
+WARP_ROWS = 16  # each warp stores its own rows
+
+
+def plan_forward(call: Call, target: Target) -> list[Launch]:
+    """Leaves the results in the tensors "o" and, if it is wanted, "lse"."""
+    check_call(call)
+    _arrange_tensors(call)
+    kernel = select_forward(call, target)
+    if call.tensors["o"].is_empty:
+        return []
+    if call.is_ragged and is_persistent(kernel.config):
+        call.tensors.allocate("tickets_taken", (1,), torch.int32, zeroed=True)
+    return [_attention_launch(call, kernel, target)]
+
+
+def _arrange_tensors(call: Call) -> None:
+    tensors = call.tensors
+    for name in ("q", "new_k", "new_v", "rotary_cos", "rotary_sin"):
+        tensors.align_rows(name)
+    for name in ("k", "v"):
+        tensors.align_rows(name, written=call.appended > 0)
+    tensors.align_rows("o", written=True)
+    for name in TABLES:
+        tensors.pack_rows(name)
+    if "o" not in tensors:
+        tensors.allocate("o", call.out_shape, tensors["q"].dtype)
+    if call.options.return_lse:
+        tensors.allocate("lse", call.lse_shape, torch.float32)
+
+
+def _attention_launch(
+    call: Call, kernel: KernelIdentity, target: Target, splits: int = 1
+) -> Launch:
+    config, traits = kernel.config, kernel.traits
+    q = "rotated_q" if "rotated_q" in call.tensors else "q"
+    o, lse = ("partial_o", "partial_lse") if traits.split_kv else ("o", "lse")
+    schedule = make_schedule(call, kernel, target.sm_count, splits)
+
+    binding = Binding(call, FORWARD_PARAMS[config.FAMILY](schedule=schedule))
+    binding.problem(q=q, o=o, lse=lse)
+    binding.pointer("schedule.tickets_taken", "tickets_taken")
+    if isinstance(config, HopperForwardKernelConfig):
+        binding.row_map("k", "k", traits.page_rows or config.B_c)
+        binding.row_map("v", "v", traits.page_rows or config.B_c)
+        if not traits.pack_gqa:
+            binding.row_map("q", q, WARPGROUP_ROWS)
+        if config.tma_store:
+            binding.row_map("o", o, WARP_ROWS)
+    blocks = min(schedule.tickets, target.sm_count) if is_persistent(config) else schedule.tickets
+    return binding.launch(source_for(kernel), blocks)

@@ -1,0 +1,87 @@
+"""The kernels' argument structs. Every generated source asserts that these match the C++."""
+
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+
+from fa_kernels.runtime.launch import TensorMap
+
+# The fields of Problem that point to small tables, named as the arguments that they come from.
+TABLES = (
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "cache_seqlens",
+    "cache_batch_idx",
+    "cache_leftpad",
+    "block_table",
+    "alibi_slopes",
+    "sinks",
+)
+
+
+class TensorRef(Structure):
+    """common/problem.cuh"""
+
+    _fields_ = [
+        ("data", c_void_p),
+        ("batch_stride", c_int64),
+        ("row_stride", c_int64),
+        ("head_stride", c_int64),
+    ]
+
+
+class Problem(Structure):
+    """common/problem.cuh"""
+
+    _fields_ = [
+        *((name, TensorRef) for name in ("q", "k", "v", "o", "lse")),
+        *((name, c_void_p) for name in TABLES),
+        ("batch", c_int32),
+        ("heads", c_int32),
+        ("group", c_int32),
+        ("seq_q", c_int32),
+        ("seq_k", c_int32),
+        ("d_head", c_int32),
+        ("d_value", c_int32),
+        ("appended", c_int32),
+        ("page_size", c_int32),
+        ("block_table_stride", c_int32),
+        ("alibi_batch_stride", c_int32),
+        ("window_left", c_int32),
+        ("window_right", c_int32),
+        ("scale", c_float),
+        ("softcap", c_float),
+    ]
+
+
+class Schedule(Structure):
+    """common/schedule.cuh"""
+
+    _fields_ = [
+        ("tickets_taken", c_void_p),
+        ("tickets", c_int32),
+        ("column_tiles", c_int32),
+        ("paired_columns", c_int32),
+        ("section_columns", c_int32),
+        ("splits", c_int32),
+    ]
+
+
+class RowMap(Structure):
+    """hopper/row_map.cuh"""
+
+    _fields_ = [("map", TensorMap)]
+
+
+class PortableForwardParams(Structure):
+    """portable/forward.cuh"""
+
+    _fields_ = [("problem", Problem), ("schedule", Schedule)]
+
+
+class HopperForwardParams(Structure):
+    """hopper/params.cuh"""
+
+    _fields_ = [
+        *((name, RowMap) for name in ("q", "k", "v", "o")),
+        ("problem", Problem),
+        ("schedule", Schedule),
+    ]

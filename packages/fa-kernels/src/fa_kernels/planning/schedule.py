@@ -1,0 +1,57 @@
+"""Deals a call's query tiles out as tickets. common/schedule.cuh explains the terms."""
+
+from fa_configs.config import KernelConfig
+from fa_configs.enums import ELEMENT_BYTES
+from fa_configs.hopper import HopperForwardKernelConfig
+from fa_configs.identity import KernelIdentity
+from fa_configs.traits import Traits
+from fa_kernels.planning.call import Call
+from fa_kernels.planning.checks import check_index
+from fa_kernels.planning.params import Schedule
+
+L2_SHARE_BYTES = 32 << 20  # for the K and V of the columns that run together
+MAX_RAGGED_SECTION_KV_HEADS = 8
+TAIL_WAVES = 4  # of single tiles, which even out what the pairs leave uneven
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def is_persistent(config: KernelConfig) -> bool:
+    return isinstance(config, HopperForwardKernelConfig) and config.persistent
+
+
+def make_schedule(call: Call, kernel: KernelIdentity, sm_count: int, splits: int = 1) -> Schedule:
+    config, traits = kernel.config, kernel.traits
+    packed = call.group if traits.pack_gqa else 1
+    sequence_columns = call.heads // packed * splits
+    section_columns = _columns_sharing_l2(call, traits)
+    column_tiles = paired_columns = 0
+
+    if traits.varlen:
+        tickets = (call.seq_q * packed // config.B_r + call.batch) * sequence_columns
+        section_columns = min(section_columns, sequence_columns)
+    else:
+        columns = call.batch * sequence_columns
+        column_tiles = ceil_div(call.seq_q * packed, config.B_r)
+        if traits.causal and not traits.window and is_persistent(config):
+            section_columns = min(columns, ceil_div(TAIL_WAVES * sm_count, column_tiles))
+            paired_columns = columns - section_columns
+        section_columns = min(section_columns, columns)
+        tickets = paired_columns * ceil_div(column_tiles, 2)
+        tickets += (columns - paired_columns) * column_tiles
+
+    check_index("the number of query tiles", tickets)
+    return Schedule(None, tickets, column_tiles, paired_columns, section_columns, splits)
+
+
+def _columns_sharing_l2(call: Call, traits: Traits) -> int:
+    if not traits.causal:
+        return 1  # tiles cost the same, so finish one column before the next
+    keys = call.options.max_seqlen_k if traits.varlen else call.seq_k
+    kv_head_bytes = max(keys, 1) * (call.d_head + call.d_value) * ELEMENT_BYTES
+    kv_heads = max(L2_SHARE_BYTES // kv_head_bytes, 1)
+    if traits.varlen:
+        kv_heads = min(kv_heads, MAX_RAGGED_SECTION_KV_HEADS)
+    return kv_heads * (1 if traits.pack_gqa else call.group)

@@ -1,0 +1,144 @@
+"""Attention as its formula, in plain PyTorch, and the rule by which kernels are held to it.
+
+Nothing here is used to compute a caller's result. It is all differentiable.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_SCORES = 1 << 26  # held at once; more queries than that go in chunks
+OUTPUT_FACTOR = 2
+GRADIENT_FACTOR = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """The options of `flash_attn_func` that change the result."""
+
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_size: tuple[int, int] = (-1, -1)
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    top_left: bool = False  # masks line up the first query and key, not the last
+
+    def logits(self, q: Tensor, k: Tensor, positions: Tensor) -> Tensor:
+        """(batch, heads, queries, keys), and -inf where hidden. Inputs have their heads second."""
+        scale = q.shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale
+        logits = (q * scale) @ k.mT
+        if self.softcap:
+            logits = self.softcap * torch.tanh(logits / self.softcap)
+        ahead = torch.arange(k.shape[2], device=k.device) - positions[:, None]
+        if self.alibi_slopes is not None:
+            bias = self.alibi_slopes.double()[..., None, None] * ahead.abs()
+            logits = logits - bias.to(logits.dtype)
+        left, right = self.window_size[0], 0 if self.causal else self.window_size[1]
+        if left >= 0:
+            logits = logits.masked_fill(ahead < -left, -math.inf)
+        if right >= 0:
+            logits = logits.masked_fill(ahead > right, -math.inf)
+        return logits
+
+    def weights(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The softmax and the log-sum-exp. A row that sees nothing gets 0 and -inf."""
+        sink = logits.new_full((*logits.shape[:-1], 1), -math.inf)
+        if self.sinks is not None:
+            sink = self.sinks.to(logits.dtype)[:, None, None].expand_as(sink)
+        logits = torch.cat([logits, sink], dim=-1)
+        blind = logits.isneginf().all(dim=-1, keepdim=True)
+        logits = logits.masked_fill(blind, 0)
+        lse = logits.to(torch.promote_types(logits.dtype, torch.float32)).logsumexp(dim=-1)
+        weights = logits.softmax(dim=-1).masked_fill(blind, 0)
+        return weights[..., :-1], lse.masked_fill(blind[..., 0], -math.inf)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, dtype: torch.dtype = torch.float64, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, computed in `dtype`. `options` are those of `Formula`.
+
+    float64 gives the reference, and q's own type gives "plain PyTorch attention".
+    """
+    formula = Formula(**options)
+    (batch, seq_q, heads, _), (seq_k, kv_heads) = q.shape, k.shape[1:3]
+    q = q.to(dtype).transpose(1, 2)
+    k, v = (x.to(dtype).transpose(1, 2).repeat_interleave(heads // kv_heads, 1) for x in (k, v))
+    positions = torch.arange(seq_q, device=q.device) + (0 if formula.top_left else seq_k - seq_q)
+    chunk = max(MAX_SCORES // max(batch * heads * seq_k, 1), 1)
+    outs, lses = [], []
+    for queries, places in zip(q.split(chunk, dim=2), positions.split(chunk), strict=True):
+        weights, lse = formula.weights(formula.logits(queries, k, places))
+        outs.append(weights @ v)
+        lses.append(lse)
+    return torch.cat(outs, dim=2).transpose(1, 2), torch.cat(lses, dim=2)
+
+
+def ragged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | Sequence[int],
+    cu_seqlens_k: Tensor | Sequence[int],
+    *,
+    dtype: torch.dtype = torch.float64,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`attention` on each sequence of a ragged batch. Rows outside them all get 0 and -inf."""
+    out = q.new_zeros((*q.shape[:2], v.shape[2]), dtype=dtype)
+    lse_dtype = torch.promote_types(dtype, torch.float32)
+    lse = q.new_full((q.shape[1], q.shape[0]), -math.inf, dtype=lse_dtype)
+    slopes = options.get("alibi_slopes")
+    spans = zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True)
+    for index, (queries, keys) in enumerate(spans):
+        if slopes is not None and slopes.dim() == 2:
+            options["alibi_slopes"] = slopes[index]
+        part = attention(q[None, queries], k[None, keys], v[None, keys], dtype=dtype, **options)
+        out[queries], lse[:, queries] = part[0][0], part[1][0]
+    return out, lse
+
+
+def _spans(offsets: Tensor | Sequence[int]) -> list[slice]:
+    return [slice(*span) for span in itertools.pairwise(torch.as_tensor(offsets).tolist())]
+
+
+@dataclasses.dataclass(frozen=True)
+class Accuracy:
+    """Largest absolute errors against the float64 reference."""
+
+    error: float
+    plain_error: float
+    allowed_error: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed_error  # false for NaN
+
+
+def accuracy(result: Tensor, exact: Tensor, plain: Tensor, factor: int = OUTPUT_FACTOR) -> Accuracy:
+    """The accuracy rule: `factor` times plain attention's error, plus one rounding step."""
+    if result.shape != exact.shape:
+        raise ValueError(f"the result has the shape {result.shape}, the reference {exact.shape}")
+    # Where plain attention overflows it excuses nothing.
+    plain_error = _largest((plain.double() - exact).nan_to_num(nan=0, posinf=0, neginf=0))
+    limits = torch.finfo(result.dtype)
+    rounding_step = limits.eps * max(_largest(exact), limits.smallest_normal)
+    error = _largest(result.double() - exact)
+    return Accuracy(error, plain_error, factor * plain_error + rounding_step)
+
+
+def output_accuracy(out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Accuracy:
+    """The accuracy of a dense call's output. Slice the batch or the heads first to save time."""
+    with torch.no_grad():
+        exact, plain = (attention(q, k, v, dtype=t, **options)[0] for t in (torch.float64, q.dtype))
+        return accuracy(out, exact, plain)
+
+
+def _largest(values: Tensor) -> float:
+    return values.detach().abs().max().item() if values.numel() else 0.0
