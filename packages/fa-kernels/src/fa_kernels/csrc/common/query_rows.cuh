@@ -33,7 +33,7 @@ class QueryRows {
   template <int kCols>
   FA_DEVICE void load_q(Operand<Element, kCols>& q) const {
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
-      const Element* row = row_of<const Element>(problem_.q, r, head_[r]) + lane_column();
+      const Element* row = row_of<const Element>(problem_.q, query_[r], head_[r]) + lane_column();
       FA_UNROLL for (int c = 0; c < Accumulator<kCols>::kLaneCols; c += 2) {
         const int col = Accumulator<kCols>::column_offset(c);
         const bool present = exists(r) && col < problem_.d_head;
@@ -42,14 +42,28 @@ class QueryRows {
     }
   }
 
+  FA_DEVICE RowSummary with_sink(RowSummary summary) const {
+    if (Traits::sinks && work_.split == 0) {
+      FA_UNROLL for (int r = 0; r < kLaneRows; r++)
+        add_sink(summary, r);
+    }
+    return summary;
+  }
+
+  // The first two lanes of a quad take a row each.
+  FA_DEVICE void store_lse(const RowSummary& summary) const {
+    if (!problem_.lse.data) return;
+    const int r = ptx::lane_index() % 4;
+    const auto pick = [&](auto per_row) { return r == 0 ? per_row[0] : per_row[1]; };
+    if (r >= kLaneRows || pick(query_) >= work_.sequence.seq_q) return;
+    ptx::store_global(row_of<float>(problem_.lse, pick(query_), output_head(pick(head_))),
+                      pick(summary.lse_log2) * kLn2);
+  }
+
   // Counts the sink, stores the log-sum-exp, and returns the factor that normalises each row.
   FA_DEVICE PerRow<float> conclude(RowSummary summary) const {
-    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
-      if (Traits::sinks && work_.split == 0) add_sink(summary, r);
-      if (problem_.lse.data && exists(r) && lane_column() == 0) {
-        ptx::store_global(output_row<float>(problem_.lse, r), summary.lse_log2[r] * kLn2);
-      }
-    }
+    summary = with_sink(summary);
+    store_lse(summary);
     return summary.inverse_sum;
   }
 
@@ -61,10 +75,10 @@ class QueryRows {
         if (!exists(r) || out.column_offset(c) >= problem_.d_value) continue;
         const int col = out.column_offset(c) + lane_column();
         if constexpr (Traits::split_kv) {
-          ptx::store_global(reinterpret_cast<Float2*>(output_row<float>(problem_.o, r) + col),
+          ptx::store_global(reinterpret_cast<Float2*>(output_row<float>(r) + col),
                             {out.at(r, c), out.at(r, c + 1)});
         } else {
-          ptx::store_global(reinterpret_cast<u32*>(output_row<Element>(problem_.o, r) + col),
+          ptx::store_global(reinterpret_cast<u32*>(output_row<Element>(r) + col),
                             ptx::pack<Element>(out.at(r, c), out.at(r, c + 1)));
         }
       }
@@ -77,13 +91,17 @@ class QueryRows {
   FA_DEVICE Visibility<Traits> visibility() const { return {problem_, work_.sequence}; }
 
   template <class T>
-  FA_DEVICE T* row_of(const TensorRef& tensor, int r, int head) const {
-    return tensor.at<T>(work_.sequence.batch, work_.sequence.q_start + query_[r], head);
+  FA_DEVICE T* row_of(const TensorRef& tensor, int query, int head) const {
+    return tensor.at<T>(work_.sequence.batch, work_.sequence.q_start + query, head);
+  }
+
+  FA_DEVICE int output_head(int head) const {
+    return (Traits::split_kv ? work_.split * problem_.heads : 0) + head;
   }
 
   template <class T>
-  FA_DEVICE T* output_row(const TensorRef& tensor, int r) const {
-    return row_of<T>(tensor, r, (Traits::split_kv ? work_.split * problem_.heads : 0) + head_[r]);
+  FA_DEVICE T* output_row(int r) const {
+    return row_of<T>(problem_.o, query_[r], output_head(head_[r]));
   }
 
   // A sink is one more term of the denominator. Either term may dwarf the other, or be empty.

@@ -174,13 +174,15 @@ class Consumer {
   FA_DEVICE void write_rows() {
     const Work work = queue_.front();
     const Rows rows = rows_of(work);
+    const RowSummary summary = rows.with_sink(softmax_.finish());
     Accumulator<Shared::kValueCols> result = out_;
-    result.scale_rows(rows.conclude(softmax_.finish()));
+    result.scale_rows(summary.inverse_sum);
     if constexpr (Config::tma_store) {
       Shared::stage(warp_).store(params_.o, query_run(work, warp_ * kFragmentRows), result);
     } else {
       rows.store_output(result);
     }
+    rows.store_lse(summary);  // last, or the stage's fence would wait for it
     queue_.pop();
   }
 
