@@ -88,7 +88,7 @@ class Forward {
 
   template <bool kFirst>
   FA_DEVICE void score(Scores& scores) {
-    const RowsOf<typename Tiles::QTile> queries{tiles_.q, first_row_};
+    const RowsOf<typename Tiles::QTile> queries{own_q_};
     const RowsOf<typename Tiles::KTile> keys{tiles_.k};
     if constexpr (kResidentQ) {
       if (kFirst) q_.fill(queries);
@@ -140,6 +140,8 @@ class Forward {
   const Work& work_;
   const Tiles tiles_;
   const int first_row_ = ptx::warp_index() * kWarpRows;
+  // The Q tile from this warp's first row on, as one uniform address that ldmatrix can add itself.
+  const typename Tiles::QTile own_q_{u32(ptx::uniform(tiles_.q.at(first_row_, 0)))};
   InRegisters<Element, kFragments, Config::d_head> q_;  // used only with kResidentQ
   ScoreModifier<Traits> modifier_[kFragments];
   Softmax softmax_[kFragments];

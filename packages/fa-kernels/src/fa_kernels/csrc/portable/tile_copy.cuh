@@ -75,6 +75,17 @@ class TileCopy {
     ptx::copy_async_or_zero(shared, global, exists);
   }
 
+  template <class Rows>
+  static FA_DEVICE auto below(Rows rows, int row, int down) {
+    return rows(row + down);
+  }
+
+  // Spelled like this, the compiler sees that a thread's rows are a constant distance apart.
+  template <class Element>
+  static FA_DEVICE Element* below(StridedRows<Element> rows, int row, int down) {
+    return rows(row) + down * rows.stride;
+  }
+
   template <class Tile, class Rows, class Bounds, class Visit>
   static FA_DEVICE void for_each_chunk(Tile tile, Rows rows, Bounds bounds, Visit visit) {
     constexpr int kPasses = ceil_div(Tile::kRows, kPassRows);
@@ -85,8 +96,8 @@ class TileCopy {
     // Finding a row may take a look at a page table, so all are found before the first copy.
     decltype(rows(0)) starts[kPasses];
     FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
-      const int row = first_row + pass * kPassRows;
-      starts[pass] = rows(in_tile(row) ? row : first_row) + first_col;
+      const int down = pass * kPassRows;
+      starts[pass] = below(rows, first_row, in_tile(first_row + down) ? down : 0) + first_col;
     }
     FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
       const int down = pass * kPassRows, row = first_row + down;
