@@ -1,0 +1,3 @@
+from fa_bench.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,116 @@
+"""Finds out what a kernel would launch, and compiles it all in parallel before anything runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from tqdm import tqdm
+
+from fa_bench.contenders import our_contender
+from fa_bench.inputs import empty_inputs
+from fa_bench.kernels import Kernel
+from fa_configs.architectures import get_architecture
+from fa_configs.enums import Pass
+from fa_configs.identity import KernelIdentity, find_symbol, parse_symbol
+from fa_configs.workload import Workload
+from fa_kernels.compiler.compile import CompiledKernel, compile_many
+from fa_kernels.compiler.nvrtc import CompileError
+from fa_kernels.compiler.source import KernelSource
+from fa_kernels.planning.plan import Target
+from fa_kernels.runtime.backend import PreparedLaunch, cpu_backend
+from fa_kernels.runtime.launch import Launch
+from fa_profile.ptxas import PtxasLog, PtxasRecord, parse_ptxas_log
+
+_H100_SM_COUNT = 132
+
+
+@dataclass(frozen=True)
+class Build:
+    """The attention kernel that does the bulk of a call."""
+
+    compiled: CompiledKernel
+
+    @property
+    def identity(self) -> KernelIdentity:
+        return parse_symbol(self.compiled.source.symbol)
+
+    @property
+    def log(self) -> PtxasLog:
+        return parse_ptxas_log(self.compiled.log, str(self.compiled.log_path))
+
+    @property
+    def record(self) -> PtxasRecord:
+        return self.log.kernels[0]
+
+
+Builds = dict[Workload, dict[Kernel, Build]]
+
+
+def absent_gpu(arch: str) -> Target:
+    """A GPU to plan for where there is none. It has no tuning file."""
+    return Target(get_architecture(arch).name, "no GPU", _H100_SM_COUNT)
+
+
+def build_all(selection: Mapping[Workload, Sequence[Kernel]], target: Target) -> Builds:
+    """Raises `ValueError` for a kernel that refuses its workload, and `CompileError`."""
+    builds, failures = try_build_all(selection, target)
+    for failure in failures.values():
+        raise failure
+    return builds
+
+
+def try_build_all(
+    selection: Mapping[Workload, Sequence[Kernel]], target: Target
+) -> tuple[Builds, dict[tuple[Workload, Kernel], Exception]]:
+    """The kernels that build, and the error of each that does not."""
+    failures: dict[tuple[Workload, Kernel], Exception] = {}
+    launched = {}
+    for workload, kernels in selection.items():
+        for kernel in kernels:
+            try:
+                launched[workload, kernel] = _sources(kernel, workload, target)
+            except ValueError as error:
+                failures[workload, kernel] = error
+
+    unique = list(dict.fromkeys(source for sources in launched.values() for source in sources))
+    results = compile_many(unique, target.arch)
+    progress = tqdm(results, "compiling", len(unique), leave=False, disable=None, unit="kernel")
+    compiled = dict(zip(unique, progress, strict=True))
+
+    builds: Builds = {workload: {} for workload in selection}
+    for (workload, kernel), sources in launched.items():
+        for result in (compiled[source] for source in sources):
+            if isinstance(result, CompileError):
+                failures[workload, kernel] = result
+                builds[workload].pop(kernel, None)
+                break
+            if find_symbol(result.source.symbol):  # the last one: a backward follows its forward
+                builds[workload][kernel] = Build(result)
+    return builds, failures
+
+
+@dataclass(eq=False)
+class _Recorder:
+    """A backend that notes each launch's source and runs nothing."""
+
+    arch: str
+    name: str
+    sm_count: int
+    max_shared_bytes: int
+    sources: list[KernelSource] = field(default_factory=list)
+
+    def prepare(self, launch: Launch) -> PreparedLaunch:
+        self.sources.append(launch.source)
+        return lambda *tensors: None
+
+
+def _sources(kernel: Kernel, workload: Workload, target: Target) -> list[KernelSource]:
+    """Makes the real call on untouched CPU memory, so the library's own planning answers."""
+    if workload.pass_ is not Pass.FORWARD and workload.lengths is None:
+        workload = replace(workload, batch=1, seq_q=256, seq_k=256)  # it would zero real buffers
+    inputs = empty_inputs(workload, torch.device("cpu"))
+    shared_bytes = get_architecture(target.arch).max_shared_bytes
+    recorder = _Recorder(target.arch, target.name, target.sm_count, shared_bytes)
+    with cpu_backend(recorder):
+        our_contender(kernel).bind(inputs)()
+    return recorder.sources

@@ -1,0 +1,1 @@
+"""One module for each subcommand. Only the one that runs is imported, since torch is slow to."""

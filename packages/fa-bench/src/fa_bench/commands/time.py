@@ -1,0 +1,59 @@
+"""`fa-bench time`."""
+
+import argparse
+import sys
+
+from fa_bench import device, flags
+from fa_bench.building import build_all
+from fa_bench.commands.common import check_writable, note, settings_of, target_of, uses_gpu
+from fa_bench.environment import describe_environment
+from fa_bench.result_file import dump_results, write_atomically
+from fa_bench.results import Results
+from fa_bench.tables import time_table, write_summary
+from fa_bench.timing import check_fits, time_kernels
+from fa_bench.untimed import UNTIMED_COLUMNS, untimed_rows
+from fa_profile.command import EXIT_CHECK_FAILED, warn
+from fa_profile.output import emit, open_output, write_rows
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_writable(arguments.output, arguments.save)
+    if not uses_gpu(arguments):
+        return _run_without_gpu(arguments)
+    results = Results()
+    try:
+        with device.open_gpu(arguments.lock_clocks) as gpu:
+            selection = flags.chosen_kernels(arguments, gpu.target.arch)
+            check_fits(selection, gpu)
+            results.environment = describe_environment(gpu, arguments.lock_clocks)
+            time_kernels(gpu, build_all(selection, gpu.target), settings_of(arguments), results)
+    finally:
+        if results.measurements:
+            _write(results, arguments)
+        for failure in results.failures:
+            note(f"not timed: {failure}")
+    return EXIT_CHECK_FAILED if results.failures else 0
+
+
+def _write(results: Results, arguments: argparse.Namespace) -> None:
+    if arguments.save:
+        write_atomically(arguments.save, dump_results(results))
+    with open_output(arguments) as file:
+        if arguments.format == "json":
+            file.write(dump_results(results))
+        else:
+            table = time_table(results, every_column=arguments.format == "csv")
+            write_rows(*table, arguments.format, file)
+        write_summary(results, file if arguments.format == "table" else sys.stderr)
+
+
+def _run_without_gpu(arguments: argparse.Namespace) -> int:
+    target = target_of(arguments)
+    selection = flags.chosen_kernels(arguments, target.arch)
+    cause = "--arch uses no GPU" if arguments.arch else "No CUDA GPU was found"
+    note(f"{cause}, so nothing is timed. This is what the compiler and the emulator can tell.")
+    if arguments.save:
+        warn(f"there are no times to save to {arguments.save}")
+    rows = untimed_rows(build_all(selection, target), target.arch)
+    emit(UNTIMED_COLUMNS, rows, arguments)
+    return EXIT_CHECK_FAILED if any(row["accurate"] is False for row in rows) else 0

@@ -1,0 +1,53 @@
+"""What a measurement was taken on, for the result file."""
+
+import platform
+import subprocess
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import fa_kernels
+from fa_bench.device import Gpu
+from fa_kernels.compiler import nvrtc
+
+_PACKAGES = ("fa-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
+
+
+def describe_environment(gpu: Gpu | None, clocks_locked: bool = False) -> dict[str, object]:
+    hardware: dict[str, object] = {"gpu": None}
+    if gpu is not None:
+        hardware = {"gpu": gpu.target.name, "arch": gpu.target.arch, **gpu.monitor.describe()}
+    return {
+        **hardware,
+        "clocks_locked": clocks_locked,
+        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "commit": git_commit(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "nvrtc": ".".join(map(str, nvrtc.version())),
+        **{name: version for name in _PACKAGES if (version := _installed_version(name))},
+    }
+
+
+def git_commit() -> str | None:
+    """Of the checkout that holds the kernels, else of the current folder; `-dirty` if edited."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    for folder in (Path(fa_kernels.__file__).parent, None):
+        try:
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        except OSError:
+            return None
+        if done.returncode == 0:
+            return done.stdout.strip()
+    return None
+
+
+def _installed_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None

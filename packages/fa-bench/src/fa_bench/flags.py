@@ -1,0 +1,208 @@
+"""The flags that several subcommands share, and the workloads and kernels that they choose."""
+
+import argparse
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fa_bench.kernels import Kernel, select_kernels
+from fa_bench.results import REFERENCE_NAMES, Regime
+from fa_configs.architectures import ARCHITECTURES, HOPPER
+from fa_configs.config import KernelConfig
+from fa_configs.enums import DType, Pass
+from fa_configs.sets import resolve_kernels
+from fa_configs.steps import Step, resolve_versions
+from fa_configs.workload import NO_WINDOW, STANDARD_SEQ_LENS, Workload
+from fa_profile.command import positive_int
+
+T = TypeVar("T")
+
+MAX_WORKLOADS = 10_000
+DECODE_SHAPES = ((1, 8192), (1, 131072), (16, 8192), (128, 2048))  # batch, cache length
+
+
+def list_of(read: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """An argparse `type` for a comma-separated list."""
+
+    def read_list(text: str) -> list[T]:
+        try:
+            return [read(item.strip()) for item in text.split(",")]
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return read_list
+
+
+def words(meanings: dict[str, T]) -> Callable[[str], list[T]]:
+    """An argparse `type` for a comma-separated list of known words."""
+
+    def read(word: str) -> T:
+        if word.lower() not in meanings:
+            raise ValueError(f"expected {', '.join(meanings)}, not {word!r}")
+        return meanings[word.lower()]
+
+    return list_of(read)
+
+
+def count(text: str) -> int:
+    return 0 if text == "0" else positive_int(text)
+
+
+def _window(text: str) -> tuple[int, int]:
+    left, *right = list_of(lambda bound: -1 if bound == "-1" else count(bound))(text)
+    if len(right) > 1:
+        raise argparse.ArgumentTypeError(f"expected LEFT or LEFT,RIGHT, not {text!r}")
+    return left, right[0] if right else 0
+
+
+def add_kernel_flags(parser: argparse.ArgumentParser, versions: bool = True) -> None:
+    parser.add_argument(
+        "--kernels",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a config's name, a set (tune, prog, prog_all, hopper, backward, all) or a tile "
+        "shape such as 128,64; repeat it for more (default: $KERNELS, else the library's choice)",
+    )
+    if versions:
+        parser.add_argument("--version", help="steps of the ladder: src_15, a list, or all")
+    parser.add_argument(
+        "--dtype",
+        type=list_of(DType.parse),
+        help="bf16, fp16 or both as a list (default: those of the chosen kernels, else bf16)",
+    )
+
+
+def add_size_flags(parser: argparse.ArgumentParser, seq_lens: Sequence[int]) -> None:
+    sizes = list_of(positive_int)
+    lengths = ",".join(map(str, seq_lens))
+    parser.add_argument("--seq-lens", type=sizes, help=f"lengths (default: {lengths})")
+    parser.add_argument(
+        "--d-heads", type=sizes, help="head sizes (default: those of the chosen kernels, else 128)"
+    )
+    parser.set_defaults(usual_seq_lens=seq_lens)
+
+
+def add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--causal", action="store_true", help="a causal mask")
+    add("--masks", type=words({"full": False, "causal": True}), help="full,causal sweeps both")
+    add("--window", type=_window, metavar="LEFT[,RIGHT]", help="keys seen; RIGHT defaults to 0")
+    add(
+        "--pass",
+        dest="passes",
+        type=words({each.value: each for each in Pass}),
+        help="forward, backward, both (forward plus backward), or a list (default: forward)",
+    )
+    add("--batch", type=positive_int, help="default: 16, or as many as make 65,536 tokens")
+    add("--heads", type=positive_int, help="query heads (default: 16; 32 with --decode)")
+    add("--kv-heads", type=positive_int, help="default: as many as heads; 8 with --decode")
+    add("--ragged", type=list_of(count), metavar="LENGTHS", help="one batch of these lengths")
+    add("--decode", action="store_true", help="one new token against a KV cache of each length")
+    add("--page-sizes", type=list_of(count), help="of a paged KV cache; 0 is contiguous")
+    add("--logit-std", type=list_of(float), help="standard deviations of the logits (default: 1)")
+
+
+def add_arch_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        choices=ARCHITECTURES,
+        help=f"compile and emulate for this, and use no GPU (default: the GPU's, else {HOPPER})",
+    )
+
+
+def add_timing_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--num-warmups", type=count, default=1, help="rounds not kept (default: %(default)s)")
+    add("--num-repeats", type=positive_int, default=7, help="rounds kept (default: %(default)s)")
+    regime = parser.add_mutually_exclusive_group()
+    regime.add_argument(
+        "--regime",
+        type=words({each.value: each for each in Regime}),
+        default=[Regime.RESTED],
+        help="rested (the default), sustained, or both as a list",
+    )
+    regime.add_argument(
+        "--noncu",
+        dest="regime",
+        action="store_const",
+        const=[Regime.SUSTAINED],
+        help="no flush and no rest: the sustained regime",
+    )
+    add_lock_flag(parser)
+
+
+def add_lock_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--lock-clocks", action="store_true", help="hold the GPU's clock steady meanwhile"
+    )
+
+
+def add_reference_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--references",
+        type=words({key: key for key in (*REFERENCE_NAMES, "none")}),
+        help=f"any of {', '.join(REFERENCE_NAMES)}, or none (default: those that are installed)",
+    )
+    parser.add_argument(
+        "--baseline", metavar="TEXT", help="part of its name (default: FlashAttention-2)"
+    )
+
+
+def add_save_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--save", type=Path, metavar="FILE", help="also write a JSON result file")
+
+
+def chosen_steps(arguments: argparse.Namespace) -> list[Step]:
+    version = getattr(arguments, "version", None)
+    return [] if version is None else resolve_versions(version)
+
+
+def chosen_kernels(arguments: argparse.Namespace, arch: str) -> dict[Workload, list[Kernel]]:
+    configs, steps = resolve_kernels(arguments.kernels), chosen_steps(arguments)
+    workloads = chosen_workloads(arguments, configs or [step.config for step in steps])
+    return select_kernels(workloads, arch, configs, steps)
+
+
+def chosen_workloads(
+    arguments: argparse.Namespace, configs: Sequence[KernelConfig] = ()
+) -> list[Workload]:
+    """Every combination of the lists given. `configs` fill in the dtypes, sizes and passes."""
+    if arguments.causal and arguments.masks:
+        raise ValueError("give --causal or --masks, not both")
+    if arguments.page_sizes and not arguments.decode:
+        raise ValueError("--page-sizes needs --decode")
+    axes: dict[str, Sequence[Any]] = {
+        "pass_": arguments.passes or [config.PASS for config in configs] or [Pass.FORWARD],
+        "dtype": arguments.dtype or [config.dtype for config in configs] or [DType.BF16],
+        "d_head": arguments.d_heads or sorted(config.d_head for config in configs) or [128],
+        "causal": arguments.masks or [arguments.causal],
+        "logit_std": arguments.logit_std or [1.0],
+        "page_size": [size or None for size in arguments.page_sizes or [0]],
+    }
+    shapes = _shapes(arguments)
+    combinations = itertools.product(*map(dict.fromkeys, axes.values()), shapes)
+    workloads = [
+        replace(shape, window=arguments.window or NO_WINDOW, **dict(zip(axes, values, strict=True)))
+        for *values, shape in itertools.islice(combinations, MAX_WORKLOADS + 1)
+    ]
+    if len(workloads) > MAX_WORKLOADS:
+        raise ValueError(f"the lists combine into more than {MAX_WORKLOADS:,} workloads")
+    return list(dict.fromkeys(workloads))
+
+
+def _shapes(arguments: argparse.Namespace) -> list[Workload]:
+    heads = {key: size for key in ("heads", "kv_heads") if (size := getattr(arguments, key))}
+    if arguments.ragged:
+        if arguments.decode or arguments.batch or arguments.seq_lens:
+            raise ValueError("--ragged sets the batch: drop --decode, --batch and --seq-lens")
+        return [Workload.ragged(arguments.ragged, **heads)]
+    lengths = arguments.seq_lens or arguments.usual_seq_lens
+    if arguments.decode:
+        usual = lengths == STANDARD_SEQ_LENS and not arguments.batch
+        sizes = DECODE_SHAPES if usual else [(arguments.batch or 1, length) for length in lengths]
+        return [Workload.decoding(batch, length, **heads) for batch, length in sizes]
+    batch = {"batch": arguments.batch} if arguments.batch else {}
+    return [Workload.standard(length, **batch, **heads) for length in lengths]

@@ -1,0 +1,150 @@
+"""Other people's attention kernels, which ours are raced against."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import fa_kernels
+from fa_bench.contenders import Contender, Forward, flash_forward, with_autograd
+from fa_bench.inputs import Inputs
+from fa_bench.results import REFERENCE_NAMES, Role
+from fa_configs.workload import Workload
+
+_PACKAGES = {
+    "v2_package": "flash_attn_2_cuda",
+    "v3": "flash_attn_interface",
+    "v4": "flash_attn.cute",
+}
+
+
+def references_for(workload: Workload, keys: Collection[str] | None = None) -> list[Contender]:
+    """The references that `keys` name; by default those installed that suit the workload."""
+    if keys is None:
+        keys = ["v2", "cudnn", *(key for key, name in _PACKAGES.items() if _is_installed(name))]
+        keys += ["flex"] * workload.has_window + ["contiguous"] * bool(workload.page_size)
+    return [_reference(key) for key in REFERENCE_NAMES if key in keys]
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ImportError:  # its parent package is missing
+        return False
+
+
+def _reference(key: str) -> Contender:
+    forward, context = _REFERENCES[key]
+    return Contender(
+        REFERENCE_NAMES[key],
+        Role.REFERENCE,
+        lambda inputs: with_autograd(forward(inputs), inputs),
+        context,
+    )
+
+
+def _refuse(workload: Workload, *, ragged: bool = False, window: bool = False) -> None:
+    """Raises for a paged cache, and for the kinds of workload that are flagged."""
+    for kind, refused in {
+        "a paged cache": workload.page_size is not None,
+        "a ragged batch": ragged and workload.lengths is not None,
+        "a window": window and workload.has_window,
+    }.items():
+        if refused:
+            raise NotImplementedError(f"it is not called with {kind}")
+
+
+def _heads_first(inputs: Inputs) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v)]
+
+
+def _sdpa(inputs: Inputs) -> Forward:
+    """The contender's context enables one back end, so PyTorch cannot pick another."""
+    workload = inputs.workload
+    _refuse(workload, ragged=True, window=True)
+    q, k, v = _heads_first(inputs)
+    causal = (
+        workload.causal and workload.seq_q > 1
+    )  # SDPA's mask is top-left; a lone query sees all
+    grouped = workload.heads != workload.kv_heads
+    return lambda: scaled_dot_product_attention(
+        q, k, v, is_causal=causal, enable_gqa=grouped
+    ).transpose(1, 2)
+
+
+def _torch_flash(inputs: Inputs) -> Forward:
+    """SDPA has no windows or ragged batches, but the operator under it does."""
+    workload = inputs.workload
+    if workload.lengths is None and not workload.has_window:
+        return _sdpa(inputs)
+    _refuse(workload)
+    operator = partial(
+        torch.ops.aten._flash_attention_forward,
+        *(inputs.q, inputs.k, inputs.v, inputs.cu_seqlens, inputs.cu_seqlens),
+        *(workload.seq_q, workload.seq_k, 0.0, workload.causal, False),
+        window_size_left=workload.window[0],
+        window_size_right=workload.window[1],
+    )
+    return lambda: operator()[0]
+
+
+def _flex(inputs: Inputs) -> Forward:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    workload = inputs.workload
+    _refuse(workload, ragged=True)
+    bounds = (workload.window[0], 0 if workload.causal else workload.window[1])
+    left, right = (workload.seq_k if bound < 0 else bound for bound in bounds)
+    shift = workload.seq_k - workload.seq_q
+    first, last = shift - left, shift + right
+
+    def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key >= query + first) & (key <= query + last)
+
+    torch.compiler.reset()  # every shape compiles anew, and Dynamo limits recompilations
+    mask = create_block_mask(visible, None, None, workload.seq_q, workload.seq_k, inputs.q.device)
+    compiled: Any = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    q, k, v = _heads_first(inputs)
+    grouped = workload.heads != workload.kv_heads
+    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=grouped).transpose(1, 2)
+
+
+def _flex_context() -> Any:
+    """A backward that reuses its saved tensors' memory could run only once."""
+    return importlib.import_module("torch._functorch.config").patch(donated_buffer=False)
+
+
+def _package(module: str, inputs: Inputs) -> Forward:
+    _refuse(inputs.workload)
+    library, options = importlib.import_module(module), {}
+    if module == _PACKAGES["v4"]:  # it spells no bound as None, and decodes with flash_attn_func
+        options["window_size"] = tuple(None if n < 0 else n for n in inputs.workload.window)
+        inputs = replace(inputs, workload=replace(inputs.workload, decode=False))
+    forward: Callable[[], Any] = flash_forward(library, inputs, **options)
+    # Some releases return the log-sum-exp as well.
+    return lambda: out[0] if isinstance(out := forward(), tuple) else out
+
+
+def _contiguous(inputs: Inputs) -> Forward:
+    """Our own default on the same keys without pages, which shows what paging costs."""
+    unpaged = replace(inputs, workload=replace(inputs.workload, page_size=None))
+    return flash_forward(fa_kernels, unpaged)
+
+
+_REFERENCES: dict[str, tuple[Callable[[Inputs], Forward], Callable[[], Any]]] = {
+    "v2": (_torch_flash, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+    "v2_package": (partial(_package, "flash_attn"), nullcontext),
+    "v3": (partial(_package, _PACKAGES["v3"]), nullcontext),
+    "v4": (partial(_package, _PACKAGES["v4"]), nullcontext),
+    "cudnn": (_sdpa, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)),
+    "flex": (_flex, _flex_context),
+    "contiguous": (_contiguous, nullcontext),
+}

@@ -1,0 +1,175 @@
+"""The versioned JSON file that `time` and `ladder` write, and `compare` and `report` read."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fa_bench.results import Measurement, Regime, Results, Role, Sample
+from fa_bench.tables import figures
+from fa_configs.workload import Workload
+from fa_profile.inputs import InputError
+
+FORMAT = "fa-bench-results"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 64 << 20
+MAX_SIZE = 1 << 40  # of a batch, a length or a head count
+_TIME_RANGE_MS = (1e-9, 1e9)
+
+
+def dump_results(results: Results, extra: Mapping[str, object] | None = None) -> str:
+    """One measurement a line, so that two files diff well. Readers ignore `extra` keys."""
+    head = {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "complete": results.complete,
+        "environment": results.environment,
+        "failures": results.failures,
+        **(extra or {}),
+    }
+    records = [
+        _record(each) | figures(each, race)
+        for race in results.races()
+        for each in (*race.entries, race.control)
+        if each is not None
+    ]
+    lines = ",\n".join(f"    {json.dumps(record)}" for record in records)
+    opening = json.dumps(head, indent=2).removesuffix("\n}")
+    return f'{opening},\n  "measurements": [\n{lines}\n  ]\n}}\n'
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a run that is killed, finds all of the old file or all of the new."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_results(path: Path) -> Results:
+    """Raises `InputError`, with the file, the line where there is one, and the cause."""
+    document = read_document(path, FORMAT, FORMAT_VERSION, "fa-bench time --save FILE")
+    try:
+        results = Results(
+            environment=_get(document, "environment", dict),
+            failures=[str(each) for each in _get(document, "failures", list)],
+            complete=_get(document, "complete", bool),
+        )
+        seen = set()
+        for number, record in enumerate(_get(document, "measurements", list), start=1):
+            each = _read_measurement(record, number)
+            if (key := (each.name, each.role is Role.CONTROL, each.workload, each.regime)) in seen:
+                raise ValueError(f"measurement {number} repeats {each.name} on {each.workload}")
+            seen.add(key)
+            results.measurements.append(each)
+    except ValueError as error:
+        raise InputError(str(path), None, str(error)) from None
+    if not results.races():
+        raise InputError(str(path), None, "it holds no times; was it written without a GPU?")
+    return results
+
+
+def read_document(path: Path, form: str, version: int, writer: str) -> dict[str, Any]:
+    """The JSON object in a file of the format `form`, which the command `writer` writes."""
+
+    def refuse(cause: str, line: int | None = None) -> InputError:
+        return InputError(str(path), line, cause)
+
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise refuse(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB")
+    if not data.strip():
+        raise refuse("the file is empty")
+    try:
+        document = json.loads(data)
+        json.dumps(document, ensure_ascii=False).encode()  # a lone surrogate cannot be printed
+    except json.JSONDecodeError as error:
+        cause = f"not JSON, or cut short ({error.msg}); `{writer}` writes such a file"
+        raise refuse(cause, error.lineno) from None
+    except UnicodeError:
+        raise refuse("binary data, or text that is not Unicode; expected JSON") from None
+    except (ValueError, RecursionError):
+        raise refuse("a number is too long, or the nesting too deep") from None
+    if not isinstance(document, dict) or document.get("format") != form:
+        raise refuse(f'it lacks "format": "{form}"; `{writer}` writes such a file')
+    if (found := document.get("version")) != version:
+        raise refuse(f"it has format version {found!r}, and this release reads {version}")
+    return document
+
+
+def _record(measurement: Measurement) -> dict[str, object]:
+    return {
+        "name": measurement.name,
+        "role": measurement.role.value,
+        "config": measurement.config,
+        "workload": measurement.workload.to_dict(),
+        "regime": measurement.regime.value,
+        "error": measurement.error,
+        "host_us": measurement.host_us,
+        "samples": [asdict(sample) for sample in measurement.samples],
+    }
+
+
+def _read_measurement(record: Any, number: int) -> Measurement:
+    try:
+        samples = tuple(map(_read_sample, _get(record, "samples", list)))
+        if not samples:
+            raise ValueError("it has no samples")
+        return Measurement(
+            _get(record, "name", str),
+            Role(_get(record, "role", str)),
+            _read_workload(_get(record, "workload", dict)),
+            Regime(_get(record, "regime", str)),
+            samples,
+            _get(record, "config", str, None),
+            _get(record, "error", float, int, None),
+            _get(record, "host_us", float, int, None),
+        )
+    except ValueError as error:
+        raise ValueError(f"measurement {number}: {error}") from None
+
+
+def _read_workload(record: dict[str, Any]) -> Workload:
+    workload = Workload.from_dict(record)
+    for flag in ("causal", "decode"):
+        _get(record, flag, bool)
+    _get(record, "logit_std", float, int)
+    sizes = (workload.batch, workload.heads, workload.seq_q, workload.seq_k, *workload.window)
+    for size in (*sizes, *(workload.lengths or ())):
+        if type(size) is not int or abs(size) > MAX_SIZE:
+            raise ValueError(f"the workload's sizes must be whole and at most 2^40, not {size!r}")
+    return workload
+
+
+def _read_sample(record: Any) -> Sample:
+    milliseconds = _get(record, "ms", float, int)
+    if not _TIME_RANGE_MS[0] <= milliseconds <= _TIME_RANGE_MS[1]:
+        raise ValueError(f'"ms" must be a time above 0, not {milliseconds}')
+    reasons = _get(record, "throttle_reasons", list, None)
+    clock = _get(record, "sm_clock_mhz", int, float, None)
+    return Sample(float(milliseconds), clock, None if reasons is None else tuple(map(str, reasons)))
+
+
+def _get(record: Any, key: str, *kinds: type | None) -> Any:
+    """The value, if it has one of the JSON types `kinds`. With None among them it may be absent."""
+    if not isinstance(record, dict):
+        raise ValueError(f'expected an object with "{key}", not {json.dumps(record)[:50]}')
+    value = record.get(key)
+    if value is None and None not in kinds:
+        raise ValueError(f'"{key}" is missing')
+    if value is not None and type(value) not in kinds:
+        raise ValueError(f'"{key}" has the wrong type: {json.dumps(value)[:50]}')
+    if type(value) in (int, float) and not abs(value) < math.ldexp(1, 1000):
+        raise ValueError(f'"{key}" must be a finite number')
+    return value

@@ -1,0 +1,113 @@
+"""What a benchmark measured."""
+
+import statistics
+from dataclasses import dataclass, field
+from enum import Enum
+
+from fa_configs.workload import Workload
+
+# By `--references` key, in table order.
+REFERENCE_NAMES = {
+    key: f"REFERENCE_{key.upper()}"
+    for key in ("v2", "v2_package", "v3", "v4", "cudnn", "flex", "contiguous")
+}
+
+
+class Regime(Enum):
+    RESTED = "rested"  # a pause and an L2 flush before each launch
+    SUSTAINED = "sustained"  # back to back, so limited by power
+
+
+class Role(Enum):
+    REFERENCE = "reference"
+    KERNEL = "kernel"
+    CONTROL = "control"  # the baseline, entered a second time to show the noise
+
+
+@dataclass(frozen=True)
+class Sample:
+    ms: float
+    sm_clock_mhz: int | None = None
+    throttle_reasons: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One contender in one race."""
+
+    name: str
+    role: Role
+    workload: Workload
+    regime: Regime
+    samples: tuple[Sample, ...]
+    config: str | None = None  # what one of our kernels ran with
+    error: float | None = None  # the largest, against float64
+    host_us: float | None = None
+
+    @property
+    def label(self) -> str:
+        known = self.config is None or self.config in self.name
+        return self.name if known else f"{self.name} {self.config}"
+
+    @property
+    def times_ms(self) -> list[float]:
+        return [sample.ms for sample in self.samples]
+
+    @property
+    def median_ms(self) -> float:
+        return statistics.median(self.times_ms)
+
+    @property
+    def tflops(self) -> float:
+        """By the papers' count: matrix products only."""
+        return self.workload.matmul_flop / self.median_ms / 1e9
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.workload.bytes_moved / self.median_ms / 1e6
+
+    @property
+    def throttled_samples(self) -> int | None:
+        known = [s.throttle_reasons for s in self.samples if s.throttle_reasons is not None]
+        return sum(map(bool, known)) if known else None
+
+
+@dataclass(frozen=True)
+class Race:
+    """The contenders that were timed together, references first and then kernels by time."""
+
+    entries: tuple[Measurement, ...]
+    control: Measurement | None
+
+    @property
+    def baseline(self) -> Measurement:
+        name = self.control.name if self.control else None
+        return next((each for each in self.entries if each.name == name), self.entries[0])
+
+    @property
+    def noise(self) -> float | None:
+        """How far apart the baseline's two entries came out, as a fraction."""
+        if self.control is None:
+            return None
+        return abs(self.control.median_ms / self.baseline.median_ms - 1)
+
+
+@dataclass
+class Results:
+    environment: dict[str, object] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # our kernels that were wrong
+    complete: bool = False
+
+    def races(self) -> list[Race]:
+        groups: dict[tuple[Workload, Regime], list[Measurement]] = {}
+        for each in self.measurements:
+            groups.setdefault((each.workload, each.regime), []).append(each)
+        races = []
+        for group in groups.values():
+            references = [each for each in group if each.role is Role.REFERENCE]
+            kernels = [each for each in group if each.role is Role.KERNEL]
+            control = next((each for each in group if each.role is Role.CONTROL), None)
+            if entries := (*references, *sorted(kernels, key=lambda each: each.median_ms)):
+                races.append(Race(entries, control))
+        return races

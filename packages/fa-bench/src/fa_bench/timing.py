@@ -1,0 +1,186 @@
+"""Checks the contenders, then races them in shuffled rounds."""
+
+import math
+import random
+import statistics
+import time
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tqdm import tqdm
+
+from fa_bench.accuracy import Checker, describe
+from fa_bench.building import Builds
+from fa_bench.contenders import Call, Contender, our_contender
+from fa_bench.device import Gpu, Replay
+from fa_bench.inputs import Inputs, random_inputs
+from fa_bench.references import references_for
+from fa_bench.results import Measurement, Regime, Results, Role, Sample
+from fa_configs.workload import Workload
+from fa_profile.command import CommandError, warn
+
+HOST_TIME_CALLS = 31
+
+
+@dataclass(frozen=True)
+class Settings:
+    warmups: int = 1  # rounds that are not kept
+    repeats: int = 7
+    regimes: Sequence[Regime] = (Regime.RESTED,)
+    references: Collection[str] | None = None  # keys; None is those installed
+    baseline: str | None = None  # a contender's name, or part of it
+    host_time: bool = False
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A contender that passed its check."""
+
+    contender: Contender
+    call: Call  # kept because it owns tensors that the graph reads
+    replay: Replay
+    error: float
+    host_us: float | None = None
+
+
+class WrongResult(Exception):
+    pass
+
+
+def time_kernels(gpu: Gpu, builds: Builds, settings: Settings, results: Results) -> None:
+    """Adds to `results` as it goes, so that an interrupt leaves what was measured."""
+    left_out: dict[str, list[Workload]] = {}
+    fields = {
+        workload: references_for(workload, settings.references)
+        + [our_contender(kernel, str(build.identity.config)) for kernel, build in built.items()]
+        for workload, built in builds.items()
+    }
+    named = (find_baseline(field, settings.baseline) is not None for field in fields.values())
+    if settings.baseline and not any(named):
+        known = "; ".join(dict.fromkeys(c.name for field in fields.values() for c in field))
+        raise CommandError(f"--baseline {settings.baseline!r} is in none of: {known[:1000]}")
+    try:
+        for workload, field in tqdm(fields.items(), "timing", leave=False, disable=None):
+            for reason in _time_workload(gpu, workload, field, settings, results):
+                left_out.setdefault(reason, []).append(workload)
+        results.complete = True
+    finally:
+        for reason, workloads in left_out.items():
+            others = f" and {len(workloads) - 1} more" if len(workloads) > 1 else ""
+            warn(f"{reason} ({workloads[0]}{others})")
+
+
+def check_fits(workloads: Iterable[Workload], gpu: Gpu) -> None:
+    for workload in workloads:
+        if (needed := replace(workload, window=(-1, -1)).bytes_moved) > gpu.memory_bytes:
+            raise CommandError(
+                f"the workload {workload} needs at least {needed / 2**30:.0f} GiB, "
+                f"and {gpu.target.name} has {gpu.memory_bytes / 2**30:.0f} GiB"
+            )
+
+
+def find_baseline(contenders: Sequence[Contender], text: str | None) -> Contender | None:
+    """The one that `text` names, else the first with `text` in its name, in any case."""
+    wanted = (text or "").lower()
+    matches = [each for each in contenders if wanted in each.name.lower()]
+    exact = [each for each in matches if wanted == each.name.lower()]
+    return next(iter(exact + matches), None)
+
+
+def enter(gpu: Gpu, contender: Contender, inputs: Inputs, checker: Checker) -> Entrant:
+    """Captures the contender, and checks the very graph that will be timed."""
+    with contender.context():
+        call = contender.bind(inputs)
+        call()  # loads or compiles whatever it needs, which a capture does not allow
+        gpu.synchronize()
+        replay, outputs = gpu.capture(call)
+    for output in outputs:
+        output.detach().fill_(math.nan)
+    replay()
+    accuracy = checker.check(outputs)
+    if not accuracy.passed:
+        raise WrongResult(describe(accuracy))
+    return Entrant(contender, call, replay, accuracy.error)
+
+
+def race(
+    gpu: Gpu,
+    entrants: Sequence[Entrant],
+    workload: Workload,
+    settings: Settings,
+    measurements: list[Measurement],
+) -> None:
+    """Appends a measurement per entrant, control and regime; on an interrupt, of whole rounds."""
+    baseline = find_baseline([each.contender for each in entrants], settings.baseline)
+    twice = next((each for each in entrants if each.contender is baseline), entrants[0])
+    field = [*entrants, replace(twice, contender=replace(twice.contender, role=Role.CONTROL))]
+    for regime in settings.regimes:
+        rounds: list[dict[int, Sample]] = []
+        try:
+            count = settings.warmups + settings.repeats
+            for _ in tqdm(range(count), regime.value, leave=False, disable=None, delay=2):
+                order = random.sample(range(len(field)), len(field))
+                rounds.append({place: gpu.sample(field[place].replay, regime) for place in order})
+        finally:
+            for place, entrant in enumerate(field):
+                if samples := tuple(each[place] for each in rounds[settings.warmups :]):
+                    who = entrant.contender
+                    details = (who.config, entrant.error, entrant.host_us)
+                    measurements.append(
+                        Measurement(who.name, who.role, workload, regime, samples, *details)
+                    )
+
+
+def _time_workload(
+    gpu: Gpu, workload: Workload, field: Sequence[Contender], settings: Settings, results: Results
+) -> list[str]:
+    """Returns a reason for each reference that was left out."""
+    inputs = random_inputs(workload, gpu.device)
+    checker = Checker(inputs)
+    entrants, left_out = [], []
+    for contender in field:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # SDPA lists every back end that it did not use
+                entrants.append(enter(gpu, contender, inputs, checker))
+        except Exception as error:  # another library may raise anything
+            cause = first_line(error)
+            if contender.role is Role.REFERENCE and _is_alive(gpu):
+                left_out.append(f"{contender.name} is left out: {cause}")
+            elif isinstance(error, WrongResult):
+                results.failures.append(f"{contender.name} is wrong on {workload}: {cause}")
+            else:
+                raise CommandError(f"{contender.name} failed on {workload}: {cause}") from error
+    if settings.baseline and not find_baseline([e.contender for e in entrants], settings.baseline):
+        left_out.append(f"--baseline {settings.baseline} did not run, so another row stands in")
+    if settings.host_time:
+        entrants = [replace(each, host_us=_host_us(gpu, each)) for each in entrants]
+    if entrants:
+        race(gpu, entrants, workload, settings, results.measurements)
+    return left_out
+
+
+def _host_us(gpu: Gpu, entrant: Entrant) -> float:
+    """The median time that an eager call takes to return, which it does before the GPU is done."""
+    times_ns = []
+    with entrant.contender.context():
+        for _ in range(HOST_TIME_CALLS):
+            start = time.perf_counter_ns()
+            entrant.call()
+            times_ns.append(time.perf_counter_ns() - start)
+    gpu.synchronize()
+    return statistics.median(times_ns) / 1000
+
+
+def _is_alive(gpu: Gpu) -> bool:
+    """After a fault in a kernel every CUDA call of the process fails."""
+    try:
+        gpu.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
