@@ -67,21 +67,12 @@ class QueryRows {
     return summary.inverse_sum;
   }
 
-  // One split's partial result stays in fp32 until the merge.
   template <int kCols>
   FA_DEVICE void store_output(const Accumulator<kCols>& out) const {
-    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
-      FA_UNROLL for (int c = 0; c < out.kLaneCols; c += 2) {
-        if (!exists(r) || out.column_offset(c) >= problem_.d_value) continue;
-        const int col = out.column_offset(c) + lane_column();
-        if constexpr (Traits::split_kv) {
-          ptx::store_global(reinterpret_cast<Float2*>(output_row<float>(r) + col),
-                            {out.at(r, c), out.at(r, c + 1)});
-        } else {
-          ptx::store_global(reinterpret_cast<u32*>(output_row<Element>(r) + col),
-                            ptx::pack<Element>(out.at(r, c), out.at(r, c + 1)));
-        }
-      }
+    if (problem_.d_value == kCols) {
+      store_columns(out, kCols);  // a constant, so no store needs a test of its own
+    } else {
+      store_columns(out, problem_.d_value);
     }
   }
 
@@ -99,9 +90,25 @@ class QueryRows {
     return (Traits::split_kv ? work_.split * problem_.heads : 0) + head;
   }
 
-  template <class T>
-  FA_DEVICE T* output_row(int r) const {
-    return row_of<T>(problem_.o, query_[r], output_head(head_[r]));
+  // One split's partial result stays in fp32 until the merge.
+  template <int kCols>
+  FA_DEVICE void store_columns(const Accumulator<kCols>& out, int columns) const {
+    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+      if (!exists(r)) continue;
+      const int head = output_head(head_[r]);
+      FA_UNROLL for (int c = 0; c < out.kLaneCols; c += 2) {
+        const int col = out.column_offset(c);
+        if (col >= columns) break;
+        if constexpr (Traits::split_kv) {
+          float* pair = row_of<float>(problem_.o, query_[r], head) + lane_column() + col;
+          ptx::store_global(reinterpret_cast<Float2*>(pair), {out.at(r, c), out.at(r, c + 1)});
+        } else {
+          Element* pair = row_of<Element>(problem_.o, query_[r], head) + lane_column() + col;
+          ptx::store_global(reinterpret_cast<u32*>(pair),
+                            ptx::pack<Element>(out.at(r, c), out.at(r, c + 1)));
+        }
+      }
+    }
   }
 
   // A sink is one more term of the denominator. Either term may dwarf the other, or be empty.

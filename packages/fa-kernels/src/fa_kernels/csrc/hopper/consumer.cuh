@@ -115,7 +115,9 @@ class Consumer {
     if constexpr (Config::q_in_registers) {
       multiply_transposed(scores_, q_, keys);
     } else {
-      multiply_transposed<Element>(scores_, q_ring_.slot(), keys);
+      auto queries = q_ring_.slot();
+      ptx::pin(queries.address);  // or its descriptors are hoisted, and crowd out all else
+      multiply_transposed<Element>(scores_, queries, keys);
     }
     ptx::wgmma_commit();
   }
@@ -175,12 +177,11 @@ class Consumer {
     const Work work = queue_.front();
     const Rows rows = rows_of(work);
     const RowSummary summary = rows.with_sink(softmax_.finish());
-    Accumulator<Shared::kValueCols> result = out_;
-    result.scale_rows(summary.inverse_sum);
+    out_.scale_rows(summary.inverse_sum);
     if constexpr (Config::tma_store) {
-      Shared::stage(warp_).store(params_.o, query_run(work, warp_ * kFragmentRows), result);
+      Shared::stage(warp_).store(params_.o, query_run(work, warp_ * kFragmentRows), out_);
     } else {
-      rows.store_output(result);
+      rows.store_output(out_);
     }
     rows.store_lse(summary);  // last, or the stage's fence would wait for it
     queue_.pop();
