@@ -1,0 +1,86 @@
+"""The structs of machine/launch.h, and how tensors and tensor maps become them."""
+
+import ctypes
+from ctypes import c_int, c_int64, c_uint32, c_uint64, c_void_p
+
+import torch
+
+from fa_kernels.runtime.launch import ELEMENT_BYTES, TensorMapSpec
+
+_MAX_RANK = 5
+
+
+class Region(ctypes.Structure):
+    _fields_ = (
+        ("begin", c_uint64),
+        ("end", c_uint64),
+        ("run_bytes", c_uint64),
+        ("rank", c_int64),
+        ("sizes", c_uint64 * _MAX_RANK),
+        ("strides", c_uint64 * _MAX_RANK),
+    )
+
+
+class TensorMapFields(ctypes.Structure):
+    _fields_ = (
+        ("address", c_uint64),
+        ("dims", c_uint64 * _MAX_RANK),
+        ("strides", c_uint64 * _MAX_RANK),
+        ("box", c_uint32 * _MAX_RANK),
+        ("rank", c_uint32),
+        ("swizzle_bytes", c_uint32),
+    )
+
+
+class MachineLaunch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("params", c_void_p),
+        ("regions", ctypes.POINTER(Region)),
+        ("seed", c_uint64),
+        ("params_bytes", c_int),
+        ("region_count", c_int),
+        ("blocks", c_int),
+        ("sm_count", c_int),
+        ("is_hopper", c_int),
+        ("shared_wavefronts", c_uint64),
+        ("bank_conflicts", c_uint64),
+        ("softmax_guesses", c_uint64),
+        ("softmax_misses", c_uint64),
+    )
+
+
+def region_of(tensor: torch.Tensor | None) -> Region:
+    """The bytes that a kernel may touch. A view whose axes overlap counts as its whole span."""
+    if tensor is None or tensor.numel() == 0:
+        return Region()
+    span = run = tensor.element_size()
+    axes: list[tuple[int, int]] = []
+    overlaps = False
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        stride = step * tensor.element_size()
+        if size == 1 or stride == 0:
+            continue
+        overlaps |= stride < span
+        if stride == run and not axes:
+            run *= size
+        else:
+            axes.insert(0, (size, stride))
+        span += (size - 1) * stride
+    if overlaps or len(axes) > _MAX_RANK:
+        run, axes = span, []
+    begin = tensor.data_ptr()
+    return Region(begin, begin + span, run, len(axes), *zip(*axes, strict=True))
+
+
+def encode_tensor_map(spec: TensorMapSpec, tensor: torch.Tensor) -> TensorMapFields:
+    if tensor.data_ptr() % 16:
+        raise ValueError(
+            f"A tensor map needs an address that is a multiple of 16 bytes; tensor argument "
+            f"{spec.tensor} is at {tensor.data_ptr():#x}"
+        )
+    strides = (ELEMENT_BYTES[spec.element], *spec.strides_bytes)
+    address = tensor.data_ptr() + spec.offset_bytes
+    return TensorMapFields(
+        address, spec.dims, strides, spec.box, len(spec.dims), spec.swizzle_bytes
+    )

@@ -1,0 +1,14 @@
+// What the rest of the machine needs of the barriers.
+#pragma once
+
+#include "machine/state.h"
+
+namespace fa::emulator {
+
+// sync_block() does not wait for warps that have exited.
+void open_block_barrier_if_complete();
+
+// Leaves a load with its mbarrier. It lands when a thread cannot go on without it.
+void load_at_wait(u32 barrier, std::vector<Piece> pieces);
+
+}  // namespace fa::emulator

@@ -1,0 +1,27 @@
+// Vector clocks, which tell whether barriers order two accesses, whichever happened to run first.
+#pragma once
+
+#include <algorithm>
+
+#include "ptx/base.cuh"
+
+namespace fa::emulator {
+
+// An agent is whatever accesses shared memory on its own: a warp, a warpgroup's tensor cores, or
+// the copies that report to one mbarrier.
+constexpr int kFirstTensorCoreAgent = 32, kFirstCopyAgent = 40, kAgents = 128;
+
+// For each agent, the time up to which its accesses are known to be over.
+struct Clock {
+  u32 seen[kAgents] = {};
+
+  void learn(const Clock& other) {
+    for (int i = 0; i < kAgents; i++) seen[i] = std::max(seen[i], other.seen[i]);
+  }
+
+  void keep_common(const Clock& other) {
+    for (int i = 0; i < kAgents; i++) seen[i] = std::min(seen[i], other.seen[i]);
+  }
+};
+
+}  // namespace fa::emulator

@@ -1,0 +1,159 @@
+// TMA. Everything happens as late as it may: a load lands when its mbarrier is waited for, and a
+// store reads shared memory, and later writes global memory, at the waits for each.
+#include "machine/tma.h"
+
+#include "machine/barriers.h"
+#include "machine/faults.h"
+#include "machine/global_memory.h"
+#include "machine/scheduler.h"
+
+namespace fa::emulator {
+
+namespace {
+
+constexpr int kBoxAlignment = 128;
+
+const TensorMapFields& fields_of(const void* map) {
+  require_hopper("TMA");
+  const Launch& launch = grid().launch;
+  if (map < launch.params || map >= launch.params + launch.params_bytes) {
+    fault(kIllegal, "uses a copy of a tensor map; TMA needs the one in the kernel's parameters");
+  }
+  const auto& fields = *static_cast<const TensorMapFields*>(map);
+  if (fields.rank != kMaxRank) {
+    fault(kIllegal, "uses a tensor map of %u dimensions in an instruction for 5", fields.rank);
+  }
+  return fields;
+}
+
+// Appends a row of chunks, of which only the bytes in [begin, end) exist in global memory.
+void append_row(std::vector<Piece>& pieces, const char* verb, char* global, u32 shared, int bytes,
+                i64 begin, i64 end, u32 swizzle_bytes) {
+  if (begin < end) check_global(verb, global + begin, end - begin, kChunkBytes);
+  for (int offset = 0; offset < bytes; offset += kChunkBytes) {
+    const u32 present = offset < begin ? 0 : std::clamp<i64>(end - offset, 0, kChunkBytes);
+    pieces.push_back({global + offset, swizzle(shared + offset, swizzle_bytes), present});
+  }
+}
+
+std::vector<Piece> box_pieces(const char* verb, const TensorMapFields& map, const int* corner,
+                              u32 shared) {
+  const i64 element_bytes = map.strides[0], row_bytes = map.box[0] * element_bytes;
+  if (map.swizzle_bytes && row_bytes != map.swizzle_bytes) {
+    fault(kIllegal, "copies a box narrower than its swizzle, which the emulator does not model");
+  }
+  int rows = 1;
+  for (int axis = 1; axis < kMaxRank; axis++) rows *= map.box[axis];
+  block().shared.check_address(shared, rows * row_bytes, kBoxAlignment);
+
+  const i64 left = corner[0] * element_bytes;
+  const i64 begin = std::max<i64>(-left, 0);
+  const i64 end = std::min<i64>(map.dims[0] * element_bytes - left, row_bytes);
+  std::vector<Piece> pieces;
+  pieces.reserve(rows * row_bytes / kChunkBytes);
+  for (int row = 0; row < rows; row++) {
+    u64 address = map.address + left;
+    bool inside = true;
+    for (u32 axis = 1, rest = row; axis < kMaxRank; rest /= map.box[axis++]) {
+      const i64 index = i64(corner[axis]) + rest % map.box[axis];
+      inside &= u64(index) < map.dims[axis];
+      address += index * map.strides[axis];
+    }
+    append_row(pieces, verb, reinterpret_cast<char*>(address), shared + row * row_bytes, row_bytes,
+               begin, inside ? end : 0, map.swizzle_bytes);
+  }
+  return pieces;
+}
+
+std::vector<Piece> run_pieces(const char* verb, const void* global, u32 shared, int bytes) {
+  require_hopper("cp.async.bulk");
+  if (bytes <= 0 || bytes % kChunkBytes) {
+    fault(kMisaligned, "makes a bulk copy of %d bytes, which must be a multiple of 16", bytes);
+  }
+  std::vector<Piece> pieces;
+  append_row(pieces, verb, static_cast<char*>(const_cast<void*>(global)), shared, bytes, 0, bytes, 0);
+  return pieces;
+}
+
+void begin_store(std::vector<Piece> pieces, bool add) {
+  for (const Piece& piece : pieces) block().shared.begin_async_read(piece.shared, warp().clock);
+  lane().stores.push_back({std::move(pieces), add});
+  lane().store_groups.issue();
+}
+
+void read_source(BulkStore& store) {
+  for (const Piece& piece : store.pieces) {
+    const char* source = block().shared.end_async_read(piece.shared, warp().index);
+    std::memcpy(&store.data.emplace_back(), source, kChunkBytes);
+  }
+}
+
+void write_destination(BulkStore store) {
+  for (std::size_t i = 0; i < store.pieces.size(); i++) {
+    const Piece& piece = store.pieces[i];
+    float values[kChunkBytes / sizeof(float)];
+    std::memcpy(values, &store.data[i], kChunkBytes);
+    for (std::size_t n = 0; store.add && n < piece.bytes / sizeof(float); n++) {
+      values[n] += reinterpret_cast<float*>(piece.global)[n];
+    }
+    std::copy_n(reinterpret_cast<char*>(values), piece.bytes, piece.global);
+  }
+}
+
+void write_stores(Lane& of, std::size_t count) {
+  while (of.stores_written < count) write_destination(std::move(of.stores[of.stores_written++]));
+}
+
+}  // namespace
+
+void tma_check_map(const void* map) { fields_of(map); }
+
+void tma_load(u32 destination, const void* map, const int* corner, u32 barrier) {
+  load_at_wait(barrier, box_pieces("reads", fields_of(map), corner, destination));
+}
+
+void tma_store(const void* map, const int* corner, u32 source, bool add) {
+  if (*std::min_element(corner, corner + kMaxRank) < 0) {
+    fault(kIllegal, "stores a box whose corner has a negative coordinate");
+  }
+  begin_store(box_pieces("writes", fields_of(map), corner, source), add);
+}
+
+void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
+  load_at_wait(barrier, run_pieces("reads", source, destination, bytes));
+}
+
+void bulk_store(void* destination, u32 source, int bytes, bool add) {
+  begin_store(run_pieces("writes", destination, source, bytes), add);
+}
+
+void tma_store_commit() {
+  require_hopper("cp.async.bulk.commit_group");
+  lane().store_groups.commit();
+}
+
+void tma_store_wait(int pending, bool until_written) {
+  require_hopper("cp.async.bulk.wait_group");
+  const std::size_t due = lane().store_groups.due(pending);
+  while (lane().stores_read < due) read_source(lane().stores[lane().stores_read++]);
+  if (until_written) write_stores(lane(), due);
+}
+
+void finish_bulk_copies() {
+  for (const auto& [address, barrier] : block().mbarriers) {
+    if (barrier.loads.empty()) continue;
+    fault(kMissingWait, "is the last to exit, with a load in flight to the mbarrier at offset %u",
+          address - kSharedBase);
+  }
+  for (Warp& each_warp : block().warps) {
+    for (Lane& each : each_warp.lanes) {
+      if (each.stores_read < each.stores.size()) {
+        fault(kMissingWait, "is the last to exit, before a TMA store of warp %d has read its source",
+              each_warp.index);
+      }
+      write_stores(each, each.stores.size());
+    }
+  }
+}
+
+}  // namespace fa::emulator

@@ -1,0 +1,30 @@
+// Scalar arithmetic. The special functions are exact here, but flush subnormals as a GPU does.
+#pragma once
+
+#include "machine/instructions.h"
+
+namespace fa::ptx {
+
+inline float infinity() { return __builtin_inff(); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float abs(float x) { return __builtin_fabsf(x); }
+inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
+
+inline float exp2(float x) { return emulator::exp2(x); }
+inline float log2(float x) { return emulator::log2(x); }
+inline float reciprocal(float x) { return emulator::reciprocal(x); }
+inline float tanh(float x) { return emulator::tanh(x); }
+
+template <class Element>
+u32 pack(float low, float high) {
+  return emulator::pack(emulator::kFormatOf<Element>, low, high);
+}
+
+template <class Element>
+Float2 unpack(u32 pair) {
+  return emulator::unpack(emulator::kFormatOf<Element>, pair);
+}
+
+inline u32 low_bits(u32 count) { return count < 32 ? (1u << count) - 1 : ~0u; }
+
+}  // namespace fa::ptx

@@ -1,0 +1,90 @@
+"""Runs the small kernels in kernels/. Each file is one kernel, with a case for each test."""
+
+import ctypes
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from fa_kernels.compiler.source import KernelSource
+from fa_kernels.emulator.backend import emulate
+from fa_kernels.runtime.backend import backend_for
+from fa_kernels.runtime.launch import Launch, TensorMap
+
+KERNELS = Path(__file__).parent / "kernels"
+THREADS, SHARED_BYTES = 256, 48 * 1024
+
+
+class Params(ctypes.Structure):
+    _fields_ = (
+        ("load_map", TensorMap),
+        ("store_map", TensorMap),
+        ("a", ctypes.c_void_p),
+        ("b", ctypes.c_void_p),
+        ("c", ctypes.c_void_p),
+        ("which", ctypes.c_int),
+        ("numbers", ctypes.c_int * 15),
+    )
+
+
+@functools.cache
+def source_of(name):
+    text = "".join((KERNELS / file).read_text() for file in ("harness.cuh", f"{name}.cuh"))
+    cases = re.findall(r"^FA_DEVICE void (\w+)\(const Params&(?: p)?\)", text, re.MULTILINE)
+    calls = "".join(f"if (p.which == {i}) {case}(p);\n" for i, case in enumerate(cases))
+    text += f"""
+        struct Kernel {{
+          using Params = ::Params;
+          static constexpr int kThreads = {THREADS}, kSharedBytes = {SHARED_BYTES};
+          static constexpr int kMinBlocksPerSm = 1;
+          static FA_DEVICE void run(const Params& p) {{ {calls} }}
+        }};
+        FA_KERNEL(test_{name}, Kernel)"""
+    return KernelSource(f"test_{name}", text, THREADS, SHARED_BYTES), cases
+
+
+def _launch(path, *tensors, numbers=(), blocks=1, **tensor_maps):
+    name, case = path.split(".")
+    source, cases = source_of(name)
+    params = Params(which=cases.index(case), numbers=tuple(numbers))
+    pointers = dict(zip("abc", range(len(tensors)), strict=False))
+    launch = Launch(source, blocks, params, pointers, tensor_maps)
+    backend_for(tensors[0].device).prepare(launch)(*tensors)
+
+
+@pytest.fixture
+def launch():
+    """launch("file.case", a, b, c, numbers=..., load_map=..., store_map=...), in place."""
+    return _launch
+
+
+@pytest.fixture
+def run():
+    """Like `launch`, but on a target. Returns the tensors as the kernel leaves them.
+
+    On a GPU the emulator runs the case as well, and must agree: exactly, unless told otherwise.
+    """
+
+    def run_on(target, path, *tensors, twin_rtol=0.0, twin_atol=0.0, **options):
+        results = [tensor.to(target.device, copy=True) for tensor in tensors]
+        _launch(path, *results, **options)
+        results = [result.cpu() for result in results]
+        if target.emulation is None:
+            twins = [tensor.clone() for tensor in tensors]
+            with emulate(target.arch):
+                _launch(path, *twins, **options)
+            torch.testing.assert_close(
+                twins, results, rtol=twin_rtol, atol=twin_atol, equal_nan=True
+            )
+        return results
+
+    return run_on
+
+
+@pytest.fixture
+def whole_numbers():
+    """Small integers multiply and add exactly, in any order."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape, dtype: torch.randint(-8, 9, shape, generator=generator).to(dtype)

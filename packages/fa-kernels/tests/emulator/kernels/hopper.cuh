@@ -1,0 +1,86 @@
+// The primitives that Hopper added, but for wgmma.
+#include "hopper/row_map.cuh"
+#include "ptx/mbarrier.cuh"
+
+FA_DEVICE u32 make_barrier(int index, int arrivals) {
+  const u32 barrier = shared_base() + 32768 + index * kMbarrierBytes;
+  if (thread_index() == 0) {
+    mbarrier_init(barrier, arrivals);
+    mbarrier_init_fence();
+  }
+  sync_block();
+  return barrier;
+}
+
+FA_DEVICE BoxCorner corner_of(const Params& p) {
+  return {p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3], p.numbers[4]};
+}
+
+FA_DEVICE void election(const Params& p) { put(p.a, thread_index(), int(elect_one())); }
+
+FA_DEVICE void matrix_stores(const Params& p) {
+  if (warp_index() == 0) {
+    store_matrices(shared_base() + 16 * lane_index(), get<Chunk>(p.a, lane_index()).words);
+  }
+  sync_block();
+  from_shared(p.b, shared_base(), 16 * 32);
+}
+
+// One thread passes five values through one word, and each of the last 128 threads adds them up.
+FA_DEVICE void phases(const Params& p) {
+  const u32 full = make_barrier(0, 1), empty = make_barrier(1, 128);
+  int sum = 0;
+  for (int lap = 0; lap < 5; lap++) {
+    if (thread_index() == 0) {
+      mbarrier_wait(empty, lap % 2 ^ 1);
+      store_shared(shared_base(), get<int>(p.a, lap));
+      mbarrier_arrive(full);
+    } else if (thread_index() >= 128) {
+      mbarrier_wait(full, lap % 2);
+      sum += load_shared<int>(shared_base());
+      mbarrier_arrive(empty);
+    }
+  }
+  put(p.b, thread_index(), sum);
+}
+
+// numbers holds the corner, and then the box's bytes. b is the box as it lies in shared memory.
+FA_DEVICE void box_load(const Params& p) {
+  const u32 full = make_barrier(0, 1);
+  if (thread_index() == 0) {
+    tma_prefetch_map(p.load_map);
+    tma_prefetch(p.load_map, corner_of(p));
+    mbarrier_arrive_expecting(full, p.numbers[5]);
+    tma_load(shared_base(), p.load_map, corner_of(p), full);
+  }
+  mbarrier_wait(full, 0);
+  from_shared(p.b, shared_base(), p.numbers[5]);
+}
+
+FA_DEVICE void box_store(const Params& p) {
+  to_shared(shared_base(), p.b, p.numbers[5]);
+  async_proxy_fence();
+  sync_block();
+  if (thread_index() == 0) {
+    tma_store(p.store_map, corner_of(p), shared_base());
+    tma_store_commit();
+    tma_store_wait_read<0>();
+  }
+}
+
+// Loads one run of a's rows into a tile, and stores the tile as another run of b's rows.
+FA_DEVICE void row_runs(const Params& p) {
+  const u32 full = make_barrier(0, 1);
+  if (thread_index() > 0) return;
+  const SharedTile<16, 128> tile{shared_base()};
+  const RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3]};
+  const RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5]};
+  mbarrier_arrive_expecting(full, tile.kBytes);
+  reinterpret_cast<const hopper::RowMap&>(p.load_map).load<16>(tile, 0, from, full);
+  mbarrier_wait(full, 0);
+  for (int panel = 0; panel < tile.kPanels; panel++) {
+    reinterpret_cast<const hopper::RowMap&>(p.store_map).store<16>(to, panel, tile.panel(panel));
+  }
+  tma_store_commit();
+  tma_store_wait_read<0>();
+}

@@ -1,0 +1,174 @@
+"""Each primitive that Hopper added, against PyTorch. On a GPU, against its twin as well."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from fa_kernels.runtime.launch import TensorMapSpec
+
+THREADS = 256
+ELEMENTS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def swizzled(image, span):
+    """Each 128 bytes of the image swap their 16-byte chunks by XOR with their own number."""
+    chunks = image.contiguous().view(-1, 16 // image.element_size())
+    index = torch.arange(len(chunks))
+    return chunks[index ^ (index // 8 % max(span // 16, 1))].flatten()
+
+
+def test_one_lane_is_elected(hopper_target, run):
+    (out,) = run(hopper_target, "hopper.election", torch.zeros(8, 32, dtype=torch.int32))
+    assert out.sum(1).tolist() == [1] * 8
+
+
+def test_matrix_stores(hopper_target, run):
+    registers = torch.arange(256, dtype=torch.int16).view(8, 4, 4, 2)  # row, pair, matrix, element
+    _, out = run(hopper_target, "hopper.matrix_stores", registers, torch.zeros(4, 8, 8).short())
+    assert torch.equal(out, registers.permute(2, 0, 1, 3).flatten(2))
+
+
+def test_mbarrier_phases(hopper_target, run):
+    values = torch.tensor([1, 20, 300, 4000, 50000], dtype=torch.int32)
+    _, out = run(hopper_target, "hopper.phases", values, torch.ones(THREADS, dtype=torch.int32))
+    assert out.tolist() == [0] * 128 + [54321] * 128
+
+
+BOXES = [  # the element, the swizzle, and the box from its innermost axis on
+    ("bf16", 128, (64, 8, 2, 1, 1)),
+    ("fp32", 128, (32, 4, 1, 2, 2)),
+    ("fp16", 64, (32, 8, 1, 2, 1)),
+    ("fp16", 32, (16, 8, 2, 1, 2)),
+    ("fp16", 0, (24, 3, 2, 2, 2)),
+    ("fp32", 0, (48, 5, 1, 1, 1)),
+]
+DIMS = (72, 11, 3, 4, 2)
+INSIDE, PAST_THE_END, BEFORE_THE_START = (8, 1, 1, 2, 0), (56, 9, 2, 3, 1), (-8, -2, 0, 1, 0)
+
+
+def box_problem(element, swizzle, box, corner):
+    """A tensor, its map, and for each element of the box its flat index in the tensor, or -1."""
+    index = torch.arange(math.prod(DIMS)).view(DIMS[::-1])
+    tensor = (index % 251 + 1).to(ELEMENTS[element])
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride()[-2::-1])
+    for axis, (start, size) in enumerate(zip(corner[::-1], box[::-1], strict=True)):
+        margin = torch.full_like(index.narrow(axis, 0, 1), -1).repeat_interleave(size, axis)
+        index = torch.cat([margin, index, margin], axis).narrow(axis, size + start, size)
+    numbers = [*corner, index.numel() * tensor.element_size()]
+    return tensor, TensorMapSpec(0, element, DIMS, strides, box, swizzle), index.flatten(), numbers
+
+
+@pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END, BEFORE_THE_START], ids=str)
+@pytest.mark.parametrize(("element", "swizzle", "box"), BOXES, ids=str)
+def test_tma_loads_fill_with_zeros(hopper_target, run, element, swizzle, box, corner):
+    tensor, spec, index, numbers = box_problem(element, swizzle, box, corner)
+    image = torch.ones(len(index), dtype=tensor.dtype)
+    _, image = run(hopper_target, "hopper.box_load", tensor, image, numbers=numbers, load_map=spec)
+    assert torch.equal(image, swizzled(tensor.flatten()[index] * (index >= 0), swizzle))
+
+
+@pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END], ids=str)
+@pytest.mark.parametrize(("element", "swizzle", "box"), BOXES, ids=str)
+def test_tma_stores_are_clipped(hopper_target, run, element, swizzle, box, corner):
+    tensor, spec, index, numbers = box_problem(element, swizzle, box, corner)
+    values = -(torch.arange(len(index)) % 241).to(tensor.dtype)
+    image = swizzled(values, swizzle)
+    out, _ = run(hopper_target, "hopper.box_store", tensor, image, numbers=numbers, store_map=spec)
+    tensor.view(-1)[index[index >= 0]] = values[index >= 0]
+    assert torch.equal(out, tensor)
+
+
+def test_a_stride_of_zero_repeats_a_row(hopper_target, run):
+    row, image = torch.arange(64).half(), torch.zeros(8, 64).half()
+    spec = TensorMapSpec(0, "fp16", (64, 6, 3, 1, 1), (0, 0, 0, 0), (64, 8, 1, 1, 1), 0)
+    numbers = [0, 0, 2, 0, 0, 1024]
+    _, image = run(hopper_target, "hopper.box_load", row, image, numbers=numbers, load_map=spec)
+    assert torch.equal(image, row * (torch.arange(8) < 6)[:, None])
+
+
+def row_map(index, tensor, box_rows=16):
+    """The map that hopper/row_map.cuh describes."""
+    batch, rows, heads, width = tensor.shape
+    batch_stride, row_stride, head_stride, _ = (2 * stride for stride in tensor.stride())
+    dims = (width, box_rows, rows + 1, heads, batch)
+    strides = (row_stride, row_stride, head_stride, batch_stride)
+    box = (64, box_rows, 1, 1, 1)
+    return TensorMapSpec(index, "bf16", dims, strides, box, offset_bytes=-box_rows * row_stride)
+
+
+@pytest.mark.parametrize(
+    ("batch", "head", "first", "count", "to_first", "to_count"),
+    [
+        (0, 0, 0, 16, 0, 16),
+        (0, 0, 0, 1, 3, 16),
+        (1, 2, 30, 7, 21, 16),
+        (1, 2, 5, 16, 34, 3),
+        (1, 1, 9, 0, 2, 16),
+        (0, 1, 48, -11, 2, 16),
+        (0, 1, 4, 99, 37, 0),
+    ],
+)
+def test_two_row_axes_stop_a_copy_at_any_row(
+    hopper_target, run, whole_numbers, batch, head, first, count, to_first, to_count
+):
+    source = whole_numbers(2, 37, 3, 72, dtype=torch.bfloat16)
+    expected = torch.full_like(source, 100)
+    numbers = [batch, head, first, count, to_first, to_count]
+    maps = {"load_map": row_map(0, source), "store_map": row_map(1, expected)}
+    _, out = run(hopper_target, "hopper.row_runs", source, expected, numbers=numbers, **maps)
+    for row in range(to_count):
+        expected[batch, to_first + row, head] = source[batch, first + row, head] if row < count else 0
+    assert torch.equal(out, expected)
+
+
+def place_operand(image, start, matrix, transposed, span):
+    """Write `matrix` (size x 16) into the image, and return the two words of its descriptor.
+
+    The layouts are those of the PTX manual. They leave gaps, so that no two offsets are alike.
+    """
+    index, k = torch.arange(len(matrix))[:, None], torch.arange(16)
+    if span == 0:
+        leading, stride = 128, 384
+        inside = k % 8 * 16 + index % 8 * 2 if transposed else index % 8 * 16 + k % 8 * 2
+        offsets = index // 8 * stride + k // 8 * leading + inside
+    elif transposed:
+        leading, stride = 32 * span, 16 * span
+        offsets = 2 * index // span * leading + 2 * index % span + k // 8 * stride + k % 8 * span
+    else:
+        leading, stride = 16, 8 * span
+        start += span - 32  # the last slice of a panel
+        offsets = index // 8 * stride + index % 8 * span + 2 * k
+    image[(start + offsets) // 2] = matrix
+    mode = {0: 0, 128: 1, 64: 2, 32: 3}[span]
+    return start // 16 | leading // 16 << 16, stride // 16 | mode << 30
+
+
+FORMS = {
+    "registers_plain": torch.float16,
+    "registers_transposed": torch.bfloat16,
+    "plain_plain": torch.bfloat16,
+    "plain_transposed": torch.float16,
+    "transposed_plain": torch.float16,
+    "transposed_transposed": torch.bfloat16,
+}
+
+
+@pytest.mark.parametrize(
+    ("width", "span"), [*itertools.product([64, 80, 128, 256], [128]), (128, 64), (80, 32), (64, 0)]
+)
+@pytest.mark.parametrize("form", FORMS)
+def test_wgmma(hopper_target, run, whole_numbers, form, width, span):
+    dtype = FORMS[form]
+    a, b = whole_numbers(64, 16, dtype=dtype), whole_numbers(width, 16, dtype=dtype)
+    image = torch.full((24 * 1024,), math.nan, dtype=dtype)
+    a_form, b_form = form.split("_")
+    numbers = [
+        *place_operand(image, 1024, a, a_form == "transposed", span),
+        *place_operand(image, 10240, b, b_form == "transposed", span),
+        width,
+    ]
+    image, c = swizzled(image, span), torch.zeros(64, width)
+    *_, c = run(hopper_target, f"wgmma.{form}", a, image, c, numbers=numbers)
+    assert torch.equal(c, 2 * a.float() @ b.float().T)
