@@ -32,7 +32,7 @@ class Params(ctypes.Structure):
 @functools.cache
 def source_of(name):
     text = "".join((KERNELS / file).read_text() for file in ("harness.cuh", f"{name}.cuh"))
-    cases = re.findall(r"^FA_DEVICE void (\w+)\(const Params&(?: p)?\)", text, re.MULTILINE)
+    cases = re.findall(r"(?<!>\n)FA_DEVICE void (\w+)\(const Params&(?: p)?\)", text)
     calls = "".join(f"if (p.which == {i}) {case}(p);\n" for i, case in enumerate(cases))
     text += f"""
         struct Kernel {{

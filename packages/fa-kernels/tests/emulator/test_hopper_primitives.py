@@ -119,7 +119,9 @@ def test_two_row_axes_stop_a_copy_at_any_row(
     maps = {"load_map": row_map(0, source), "store_map": row_map(1, expected)}
     _, out = run(hopper_target, "hopper.row_runs", source, expected, numbers=numbers, **maps)
     for row in range(to_count):
-        expected[batch, to_first + row, head] = source[batch, first + row, head] if row < count else 0
+        expected[batch, to_first + row, head] = (
+            source[batch, first + row, head] if row < count else 0
+        )
     assert torch.equal(out, expected)
 
 

@@ -107,5 +107,7 @@ def test_mma(portable_target, run, whole_numbers, dtype):
     a, b = whole_numbers(128, 16, dtype=dtype), whole_numbers(16, 16, dtype=dtype)
     a[5, 3], a[77, 9] = math.nan, math.inf
     numbers = [dtype == torch.bfloat16]
-    *_, c = run(portable_target, "portable.warp_product", a, b, torch.zeros(128, 16), numbers=numbers)
+    *_, c = run(
+        portable_target, "portable.warp_product", a, b, torch.zeros(128, 16), numbers=numbers
+    )
     torch.testing.assert_close(c, 1 + a.float() @ b.float().T, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-// Goes before each of the other files. Their functions that take only Params are the cases.
+// Goes before each other file, whose cases are the plain functions that take only Params.
 #include "common/shared_tile.cuh"
 #include "ptx/global.cuh"
 #include "ptx/kernel.cuh"

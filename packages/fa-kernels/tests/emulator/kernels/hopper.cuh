@@ -73,8 +73,8 @@ FA_DEVICE void row_runs(const Params& p) {
   const u32 full = make_barrier(0, 1);
   if (thread_index() > 0) return;
   const SharedTile<16, 128> tile{shared_base()};
-  const RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3]};
-  const RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5]};
+  const hopper::RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3]};
+  const hopper::RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5]};
   mbarrier_arrive_expecting(full, tile.kBytes);
   reinterpret_cast<const hopper::RowMap&>(p.load_map).load<16>(tile, 0, from, full);
   mbarrier_wait(full, 0);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/fragments.cuh"
+#include "ptx/events.cuh"
 
 namespace fa {
 
@@ -56,12 +57,14 @@ class OnlineSoftmax {
   // keys.
   FA_DEVICE Correction update(Scores& scores, Weights& weights, bool masked) {
     if (kSpeculative && may_guess_ && !masked) [[likely]] {
+      ptx::count_event(ptx::Event::softmax_guess);
       const PerRow<float> sums = exponentiate(scores, reference_, weights);
       // Weights are positive, so a small sum vouches for all of its terms. NaN fails too.
       if (!ptx::any_lane(!(sums[0] + sums[1] <= kSumLimit))) [[likely]] {
         add_to_total(sums);
         return {};
       }
+      ptx::count_event(ptx::Event::softmax_miss);
       misses_++;
     }
     const Correction correction = follow_maximum(scores.row_max());

@@ -53,10 +53,11 @@ std::string describe_barriers(const Block& stuck) {
   }
   for (const auto& [address, barrier] : stuck.mbarriers) {
     if (barrier.sleepers.empty()) continue;
-    text += format("\nThe mbarrier at shared offset %u lacks %d of %d arrivals and %d bytes in "
-                   "phase %u",
-                   address - kSharedBase, barrier.missing_arrivals, barrier.arrivals,
-                   barrier.missing_bytes, barrier.phase);
+    text += format(
+        "\nThe mbarrier at shared offset %u lacks %d of %d arrivals and %d bytes in "
+        "phase %u",
+        address - kSharedBase, barrier.missing_arrivals, barrier.arrivals, barrier.missing_bytes,
+        barrier.phase);
   }
   return text;
 }
@@ -74,10 +75,9 @@ std::string format(const char* text, ...) {
 void fault(const char* kind, const char* text, ...) {
   va_list arguments;
   va_start(arguments, text);
-  fault_report =
-      format("%s\nThread %d (warp %d) of block %d ", kind, current_thread, warp().index,
-             block().index) +
-      format_list(text, arguments) + call_stack(__builtin_frame_address(0));
+  fault_report = format("%s\nThread %d (warp %d) of block %d ", kind, current_thread, warp().index,
+                        block().index) +
+                 format_list(text, arguments) + call_stack(__builtin_frame_address(0));
   va_end(arguments);
   abandon_launch();
 }

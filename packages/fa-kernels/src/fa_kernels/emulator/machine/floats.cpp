@@ -11,7 +11,7 @@ namespace fa::emulator {
 namespace {
 
 constexpr u16 kCanonicalNan = 0x7fff;
-constexpr int kFp16Shift = 13;                  // how many more mantissa bits fp32 has
+constexpr int kFp16Shift = 13;                 // how many more mantissa bits fp32 has
 constexpr u32 kFp16Rebias = (127 - 15) << 23;  // and how much larger its exponent bias is
 
 // Drops `shift` bits, rounding to nearest and ties to even.

@@ -22,7 +22,8 @@ bool contains(const Region& region, u64 address, int bytes) {
 
 std::string describe_place(std::span<const Region> regions, u64 address) {
   const auto distance = [&](const Region& region) {
-    return address < region.begin ? region.begin - address : address - std::min(address, region.end);
+    return address < region.begin ? region.begin - address
+                                  : address - std::min(address, region.end);
   };
   const auto nearest = std::ranges::min_element(regions, {}, distance);
   if (nearest == regions.end() || !nearest->begin) return format("address %#llx", address);
@@ -36,7 +37,8 @@ std::string describe_place(std::span<const Region> regions, u64 address) {
 void check_global(const char* verb, const void* pointer, int bytes, int alignment) {
   const std::span regions(grid().launch.regions, grid().launch.region_count);
   const u64 address = reinterpret_cast<u64>(pointer);
-  if (std::ranges::none_of(regions, [&](auto& region) { return contains(region, address, bytes); })) {
+  if (std::ranges::none_of(regions,
+                           [&](auto& region) { return contains(region, address, bytes); })) {
     fault(kOutOfBounds, "%s %d bytes that belong to no tensor, at %s", verb, bytes,
           describe_place(regions, address).c_str());
   }

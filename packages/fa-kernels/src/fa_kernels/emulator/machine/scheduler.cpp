@@ -51,7 +51,8 @@ void run_lane() {
 // Not std::shuffle, whose results differ between standard libraries.
 template <class T>
 void shuffle_order(std::vector<T>& items) {
-  for (std::size_t n = items.size(); n > 1; n--) std::swap(items[n - 1], items[grid().random() % n]);
+  for (std::size_t n = items.size(); n > 1; n--)
+    std::swap(items[n - 1], items[grid().random() % n]);
 }
 
 Warp* choose_warp() {

@@ -71,7 +71,8 @@ std::vector<Piece> run_pieces(const char* verb, const void* global, u32 shared, 
     fault(kMisaligned, "makes a bulk copy of %d bytes, which must be a multiple of 16", bytes);
   }
   std::vector<Piece> pieces;
-  append_row(pieces, verb, static_cast<char*>(const_cast<void*>(global)), shared, bytes, 0, bytes, 0);
+  append_row(pieces, verb, static_cast<char*>(const_cast<void*>(global)), shared, bytes, 0, bytes,
+             0);
   return pieces;
 }
 
@@ -148,7 +149,8 @@ void finish_bulk_copies() {
   for (Warp& each_warp : block().warps) {
     for (Lane& each : each_warp.lanes) {
       if (each.stores_read < each.stores.size()) {
-        fault(kMissingWait, "is the last to exit, before a TMA store of warp %d has read its source",
+        fault(kMissingWait,
+              "is the last to exit, before a TMA store of warp %d has read its source",
               each_warp.index);
       }
       write_stores(each, each.stores.size());

@@ -138,7 +138,8 @@ void read_register_operand(const Product::Part& part, u16* matrix) {
             "meanwhile");
     }
     for (int pair = 0; pair < 4; pair++) {
-      std::memcpy(matrix + fragment_offset(i, pair, kSlice), &part.a_at_issue[i][pair], sizeof(u32));
+      std::memcpy(matrix + fragment_offset(i, pair, kSlice), &part.a_at_issue[i][pair],
+                  sizeof(u32));
     }
   }
 }
@@ -169,7 +170,8 @@ void retire_oldest_product() {
   u32& seen = warp().clock.seen[tensor_core_agent()];
   seen = std::max(seen, product->finish_time);
   const Sums& sums = *part_of(*product, warp()).sums;
-  if (!sums_in_flight(warp(), sums.registers[0])) return_registers(sums, product->instruction.width);
+  if (!sums_in_flight(warp(), sums.registers[0]))
+    return_registers(sums, product->instruction.width);
 }
 
 }  // namespace
