@@ -1,9 +1,12 @@
 """Runs one chosen kernel, for benchmarks and experiments: no mask, no autograd, no operator."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fa_configs.config import KernelConfig
+from fa_kernels.arguments import require_config, require_tensors
 from fa_kernels.dispatch import PreparedPlan, Tensors, prepare
 from fa_kernels.planning.call import Options
 from fa_kernels.planning.forward import plan_forward
@@ -54,9 +57,11 @@ def forward_timed(
 
 
 def _prepare(
-    config: KernelConfig, version: str | None, arguments: dict[str, Tensor | None]
+    config: KernelConfig, version: str | None, arguments: dict[str, Any]
 ) -> tuple[PreparedPlan, Tensors]:
-    if not isinstance(config, KernelConfig):
-        raise TypeError(f"config must be a kernel config from fa_configs, not {config!r}")
-    tensors = {name: tensor for name, tensor in arguments.items() if tensor is not None}
+    require_config(config)
+    tensors = {
+        name: tensor for name, tensor in arguments.items() if name != "o" or tensor is not None
+    }
+    require_tensors(tensors)
     return prepare(plan_forward, tensors, Options(config=config, version=version)), tensors

@@ -7,6 +7,13 @@ from fa_configs.config import KernelConfig
 from fa_configs.enums import DType
 from fa_kernels.planning.tensors import TensorTable
 
+_CACHE_NAMES = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
+
+
+def public_name(name: str, kv_cache: bool) -> str:
+    """A call's tensors are named as the arguments, except in `flash_attn_with_kvcache`."""
+    return _CACHE_NAMES.get(name, name) if kv_cache else name
+
 
 class Options(NamedTuple):
     """The arguments that are not tensors. A tuple, because every call builds and hashes one."""
@@ -30,8 +37,7 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """Tensors have the public arguments' names, except that a cache is always "k" and "v", and
-    what is appended to it "new_k" and "new_v"."""
+    """The sizes below mean something only once `check_call` has passed."""
 
     tensors: TensorTable
     options: Options

@@ -3,7 +3,7 @@
 import torch
 
 from fa_configs.config import HEAD_TILES
-from fa_kernels.planning.call import Call
+from fa_kernels.planning.call import Call, public_name
 
 MAX_INDEX = 10**9  # kernels count rows and tiles in int32, and add two such counts
 PAGE_MULTIPLE = 16
@@ -11,14 +11,13 @@ ROTARY_MULTIPLE = 16
 MAX_SPLITS = 256
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_CACHE_NAMES = {"k": "k_cache", "v": "v_cache", "new_k": "k", "new_v": "v"}
 _INDEX_TABLES = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
 
 Axis = int | str  # a required size, or the name of a free one
 
 
 def check_call(call: Call) -> None:
-    _check_types(call)
+    check_types(call)
     _check_shapes(call)
     _check_heads(call)
     _check_modifiers(call)
@@ -38,19 +37,22 @@ def check_index(what: str, count: int) -> None:
 
 
 def _public_name(call: Call, name: str) -> str:
-    return _CACHE_NAMES.get(name, name) if call.options.kv_cache else name
+    return public_name(name, call.options.kv_cache)
 
 
-def _check_types(call: Call) -> None:
+def expected_dtype(name: str, element: torch.dtype) -> torch.dtype:
+    if name in ("cu_seqlens_q", "cu_seqlens_k", "block_table", *_INDEX_TABLES):
+        return torch.int32
+    return torch.float32 if name in ("alibi_slopes", "sinks", "lse", "d_lse") else element
+
+
+def check_types(call: Call) -> None:
     q = call.tensors["q"]
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"q must be float16 or bfloat16, not {q.dtype}: cast it, or use autocast")
     for spec in call.tensors.specs:
         name = _public_name(call, spec.name)
-        if spec.name in ("cu_seqlens_q", "cu_seqlens_k", "block_table", *_INDEX_TABLES):
-            expected = torch.int32
-        else:
-            expected = torch.float32 if spec.name in ("alibi_slopes", "sinks", "lse") else q.dtype
+        expected = expected_dtype(spec.name, q.dtype)
         if spec.dtype != expected:
             like_q = " like q" if expected == q.dtype else ""
             raise TypeError(f"{name} must be {expected}{like_q}, not {spec.dtype}")

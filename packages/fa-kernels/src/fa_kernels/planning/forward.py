@@ -1,17 +1,21 @@
 """Plans the forward pass."""
 
+from dataclasses import replace
+
 import torch
 
 from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
 from fa_configs.identity import KernelIdentity
+from fa_kernels.planning import auxiliary
 from fa_kernels.planning.binding import Binding
 from fa_kernels.planning.call import Call
-from fa_kernels.planning.checks import check_call
+from fa_kernels.planning.checks import check_call, check_index
 from fa_kernels.planning.params import TABLES
 from fa_kernels.planning.plan import Target
 from fa_kernels.planning.schedule import is_persistent, make_schedule
 from fa_kernels.planning.selection import select_forward
 from fa_kernels.planning.sources import FORWARD_PARAMS, source_for
+from fa_kernels.planning.splits import choose_splits
 from fa_kernels.runtime.launch import Launch
 
 WARP_ROWS = 16  # each warp stores its own rows
@@ -22,11 +26,32 @@ def plan_forward(call: Call, target: Target) -> list[Launch]:
     check_call(call)
     _arrange_tensors(call)
     kernel = select_forward(call, target)
+    launches = [auxiliary.append_to_cache(call)] if "new_k" in call.tensors else []
     if call.tensors["o"].is_empty:
-        return []
-    if call.is_ragged and is_persistent(kernel.config):
-        call.tensors.allocate("tickets_taken", (1,), torch.int32, zeroed=True)
-    return [_attention_launch(call, kernel, target)]
+        return launches
+    if call.is_ragged:
+        return _ragged_launches(call, kernel, target)
+    if (splits := choose_splits(call, kernel, target)) > 1:
+        return launches + _split_launches(call, kernel, target, splits)
+    return [*launches, _attention_launch(call, kernel, target)]
+
+
+def _ragged_launches(call: Call, kernel: KernelIdentity, target: Target) -> list[Launch]:
+    if is_persistent(kernel.config):
+        call.tensors.allocate("tickets_taken", (1,), torch.int32)
+    start = auxiliary.start_ragged(call, target)
+    return [start, _attention_launch(call, kernel, target)] if call.batch else [start]
+
+
+def _split_launches(
+    call: Call, kernel: KernelIdentity, target: Target, splits: int
+) -> list[Launch]:
+    heads = splits * call.heads
+    check_index("num_splits times the number of heads", heads)
+    call.tensors.allocate("partial_o", (call.batch, call.seq_q, heads, call.d_value), torch.float32)
+    call.tensors.allocate("partial_lse", (call.batch, heads, call.seq_q), torch.float32)
+    kernel = replace(kernel, traits=replace(kernel.traits, split_kv=True))
+    return [_attention_launch(call, kernel, target, splits), auxiliary.merge_splits(call, splits)]
 
 
 def _arrange_tensors(call: Call) -> None:

@@ -85,3 +85,46 @@ class HopperForwardParams(Structure):
         ("problem", Problem),
         ("schedule", Schedule),
     ]
+
+
+class MergeSplitsParams(Structure):
+    """auxiliary/merge_splits.cuh"""
+
+    _fields_ = [
+        ("problem", Problem),
+        ("partial_o", TensorRef),
+        ("partial_lse", TensorRef),
+        ("splits", c_int32),
+    ]
+
+
+class Rotary(Structure):
+    """auxiliary/rotary.cuh"""
+
+    _fields_ = [
+        ("cos", c_void_p),
+        ("sin", c_void_p),
+        ("cos_stride", c_int64),
+        ("sin_stride", c_int64),
+        ("positions", c_int32),
+        ("columns", c_int32),
+        ("interleaved", c_int32),
+    ]
+
+
+class AppendToCacheParams(Structure):
+    """auxiliary/append_to_cache.cuh"""
+
+    _fields_ = [
+        ("problem", Problem),
+        *((name, TensorRef) for name in ("new_k", "new_v", "rotated_q")),
+        ("rotary", Rotary),
+        ("cache_batch", c_int32),
+        ("query_step", c_int32),
+    ]
+
+
+class StartRaggedParams(Structure):
+    """auxiliary/start_ragged.cuh"""
+
+    _fields_ = [("problem", Problem), ("tickets_taken", c_void_p)]

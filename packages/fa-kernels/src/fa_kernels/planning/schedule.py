@@ -4,6 +4,7 @@ from fa_configs.config import KernelConfig
 from fa_configs.enums import ELEMENT_BYTES
 from fa_configs.hopper import HopperForwardKernelConfig
 from fa_configs.identity import KernelIdentity
+from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
 from fa_kernels.planning.call import Call
 from fa_kernels.planning.checks import check_index
@@ -12,10 +13,6 @@ from fa_kernels.planning.params import Schedule
 L2_SHARE_BYTES = 32 << 20  # for the K and V of the columns that run together
 MAX_RAGGED_SECTION_KV_HEADS = 8
 TAIL_WAVES = 4  # of single tiles, which even out what the pairs leave uneven
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def is_persistent(config: KernelConfig) -> bool:
