@@ -34,6 +34,7 @@ _KERNEL_OPTIONS = (
     "-fno-exceptions",
     "-ffp-contract=off",
     "-fwrapv",
+    "-fsanitize=integer-divide-by-zero",  # handled in machine/faults.cpp
     "-nostdlib",
 )
 

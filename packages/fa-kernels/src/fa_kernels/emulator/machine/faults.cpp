@@ -95,6 +95,11 @@ void report_deadlock() {
   fault_report += describe_barriers(stuck);
 }
 
+// The compiler calls this before a division that would otherwise kill the whole process.
+extern "C" void __ubsan_handle_divrem_overflow(void*, void*, void*) {
+  fault(kIllegal, "divides an integer by zero");
+}
+
 void require_hopper(const char* instruction) {
   if (!grid().launch.is_hopper) fault(kIllegal, "executes %s, which needs sm_90a", instruction);
 }

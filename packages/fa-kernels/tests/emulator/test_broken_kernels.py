@@ -1,0 +1,143 @@
+"""The real kernels, each with one wait, barrier, fence or mask taken out, must fail."""
+
+import dataclasses
+import shutil
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import fa_kernels
+from fa_kernels import reference
+from fa_kernels.emulator import host_compiler
+from fa_kernels.emulator.backend import EmulatorBackend
+from fa_kernels.emulator.faults import KernelFault
+from fa_kernels.runtime.backend import cpu_backend
+
+SEEDS = range(4)
+WRONG = "wrong result"
+
+
+class Damage(NamedTuple):
+    file: str
+    text: str
+    outcomes: set[str]  # which one comes first may depend on the order of the warps
+    replacement: str = "{}"
+
+
+NO_KEY_MASK = Damage("common/mask.cuh", "score = -ptx::infinity();", {WRONG})
+
+PORTABLE = {
+    "copy wait": Damage(
+        "portable/tile_copy.cuh", "ptx::copy_async_wait<kPending>();", {"missing wait"}
+    ),
+    "copy commit": Damage("portable/tile_copy.cuh", "ptx::copy_async_commit();", {"missing wait"}),
+    "tile barrier": Damage(
+        "portable/tile_copy.cuh", "ptx::sync_block();", {"race", "missing wait"}
+    ),
+    "output barrier": Damage("portable/forward.cuh", "ptx::sync_block();", {"race"}),
+    "load mask": Damage(
+        "portable/tile_copy.cuh",
+        "copy_async_or_zero(shared, global, exists)",
+        {"out of bounds"},
+        "copy_async(shared, global)",
+    ),
+    "store mask": Damage(
+        "portable/tile_copy.cuh", "if (exists) ptx::store", {"out of bounds"}, "ptx::store"
+    ),
+    "key mask": NO_KEY_MASK,
+}
+
+HOPPER = {
+    "wait for a tile": Damage(
+        "hopper/consumer.cuh",
+        "v_ring_.acquire()",
+        {"missing wait", "race", WRONG},
+        "v_ring_.slot()",
+    ),
+    "wait for a free slot": Damage(
+        "hopper/ring.cuh",
+        "ptx::mbarrier_wait(empty_barrier(), lap_ ^ 1);",
+        {"missing wait", "race"},
+    ),
+    "release": Damage(
+        "hopper/consumer.cuh", "k_ring_.release();", {"deadlock"}, "k_ring_.advance();"
+    ),
+    "one reader's release": Damage(
+        "hopper/pipeline.cuh",
+        "v_ring().init(kConsumerWarps)",
+        {"missing wait", "race", "deadlock"},
+        "v_ring().init(kConsumerWarps - 1)",
+    ),
+    "wgmma wait": Damage("hopper/consumer.cuh", "ptx::wgmma_wait<kLater>();", {"missing wait"}),
+    "wgmma fence": Damage("hopper/consumer.cuh", "ptx::wgmma_fence();", {"missing fence"}),
+    "barrier after init": Damage("hopper/forward.cuh", "ptx::sync_block();", {"race"}),
+    "fence after init": Damage(
+        "hopper/pipeline.cuh", "ptx::mbarrier_init_fence();", {"missing fence"}
+    ),
+    "passing the turn": Damage("hopper/consumer.cuh", "turn_.pass();", {"deadlock"}),
+    "proxy fence": Damage(
+        "hopper/output_stage.cuh", "ptx::async_proxy_fence();", {"missing fence"}
+    ),
+    "store wait": Damage(
+        "hopper/output_stage.cuh", "ptx::tma_store_wait_read<0>();", {"missing wait"}
+    ),
+    "row clipping": Damage(
+        "hopper/row_map.cuh", "clamp(run.count, 0, kBoxRows)", {WRONG, "out of bounds"}, "kBoxRows"
+    ),
+    "key mask": NO_KEY_MASK,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledBackend(EmulatorBackend):
+    """Shares no plan and no loaded kernel with the tests whose headers are intact."""
+
+    label: str
+
+    def prepare(self, launch):
+        text = f"{launch.source.text}// {self.label}\n"
+        source = dataclasses.replace(launch.source, text=text)
+        return super().prepare(dataclasses.replace(launch, source=source))
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    """Ragged in both directions, with enough tiles to go round the rings and the work queue."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, rows, 2, 128) for rows in (200, 420, 420)]
+    return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+
+
+def outcome(arch, seed, inputs, label):
+    backend = LabelledBackend(arch, sm_count=1, label=label)
+    try:
+        with fa_kernels.emulate(arch, seed=seed), cpu_backend(backend):
+            out = fa_kernels.flash_attn_func(*inputs)
+    except KernelFault as fault:
+        return fault.kind
+    return "correct" if reference.output_accuracy(out, *inputs).passed else WRONG
+
+
+@pytest.fixture
+def source_copy(tmp_path, monkeypatch):
+    copy = shutil.copytree(host_compiler.CSRC, tmp_path / "csrc")
+    monkeypatch.setattr(host_compiler, "CSRC", copy)
+    return copy
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_an_intact_copy_passes_with_every_seed(source_copy, inputs, arch):
+    assert {outcome(arch, seed, inputs, "intact") for seed in SEEDS} == {"correct"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [*(("sm_80", name) for name in PORTABLE), *(("sm_90a", name) for name in HOPPER)],
+)
+def test_a_kernel_fails_with_every_seed_without_its(source_copy, inputs, arch, name):
+    damage = (PORTABLE if arch == "sm_80" else HOPPER)[name]
+    path = source_copy / damage.file
+    assert damage.text in path.read_text(), "the kernel has changed: name the new text here"
+    path.write_text(path.read_text().replace(damage.text, damage.replacement))
+    assert {outcome(arch, seed, inputs, name) for seed in SEEDS} <= damage.outcomes
