@@ -10,6 +10,7 @@ import torch
 
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.emulator.backend import emulate
+from fa_kernels.emulator.host_compiler import GENERATED_FILE
 from fa_kernels.runtime.backend import backend_for
 from fa_kernels.runtime.launch import Launch, TensorMap
 
@@ -31,10 +32,12 @@ class Params(ctypes.Structure):
 
 @functools.cache
 def source_of(name):
-    text = "".join((KERNELS / file).read_text() for file in ("harness.cuh", f"{name}.cuh"))
+    files = KERNELS / "harness.cuh", KERNELS / f"{name}.cuh"
+    text = "".join(f'#line 1 "kernels/{file.name}"\n{file.read_text()}' for file in files)
     cases = re.findall(r"(?<!>\n)FA_DEVICE void (\w+)\(const Params&(?: p)?\)", text)
     calls = "".join(f"if (p.which == {i}) {case}(p);\n" for i, case in enumerate(cases))
     text += f"""
+        #line 1 "{GENERATED_FILE}"
         struct Kernel {{
           using Params = ::Params;
           static constexpr int kThreads = {THREADS}, kSharedBytes = {SHARED_BYTES};
@@ -52,6 +55,11 @@ def _launch(path, *tensors, numbers=(), blocks=1, **tensor_maps):
     pointers = dict(zip("abc", range(len(tensors)), strict=False))
     launch = Launch(source, blocks, params, pointers, tensor_maps)
     backend_for(tensors[0].device).prepare(launch)(*tensors)
+
+
+@pytest.fixture
+def kernel_source():
+    return lambda name: source_of(name)[0]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from fa_kernels.compiler.compile import compile_kernel
 from fa_kernels.runtime.launch import TensorMapSpec
 
 THREADS = 256
@@ -17,6 +18,11 @@ def swizzled(image, span):
     chunks = image.contiguous().view(-1, 16 // image.element_size())
     index = torch.arange(len(chunks))
     return chunks[index ^ (index // 8 % max(span // 16, 1))].flatten()
+
+
+@pytest.mark.parametrize("name", ["hopper", "wgmma"])
+def test_the_cases_compile_for_a_gpu(kernel_source, name):
+    assert f"test_{name}".encode() in compile_kernel(kernel_source(name), "sm_90a").cubin
 
 
 def test_one_lane_is_elected(hopper_target, run):

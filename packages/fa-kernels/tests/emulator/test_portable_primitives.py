@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from fa_kernels.compiler.compile import compile_kernel
+
 THREADS = 256
 DTYPES = [torch.float16, torch.bfloat16]
 THREAD = torch.arange(THREADS, dtype=torch.int32)
@@ -12,6 +14,10 @@ THREAD = torch.arange(THREADS, dtype=torch.int32)
 
 def ints(*shape):
     return torch.full(shape, -1, dtype=torch.int32)
+
+
+def test_the_cases_compile_for_a_gpu(kernel_source):
+    assert b"test_portable" in compile_kernel(kernel_source("portable"), "sm_80").cubin
 
 
 def test_indices(portable_target, run):

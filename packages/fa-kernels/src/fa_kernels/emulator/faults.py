@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from fa_kernels.emulator.host_compiler import TWIN_ROOT
+from fa_kernels.emulator.host_compiler import GENERATED_FILE, TWIN_ROOT
 
 _CALL_STACK = re.compile(r"\n@(.*)")
 _SOURCE_LINE = re.compile(r"^(.+):([1-9]\d*)", re.MULTILINE)
@@ -34,8 +34,6 @@ def _source_lines(library: Path, offsets: list[str]) -> str:
     places = [(Path(path), line) for path, line in _SOURCE_LINE.findall(listing)]
     return "".join(
         f"\n    at {path.parent.name}/{path.name}:{line}"
-        if path.name != "kernel.cpp"
-        else f"\n    at line {line} of the kernel's own text"
         for path, line in places
-        if path.parts[-3:-1] != (TWIN_ROOT.name, "ptx")
+        if path.name != GENERATED_FILE and path.parts[-3:-1] != (TWIN_ROOT.name, "ptx")
     )

@@ -14,6 +14,7 @@ from fa_kernels.compiler.nvrtc import CompileError
 from fa_kernels.compiler.source import KernelSource
 
 TWIN_ROOT = Path(__file__).resolve().parent
+GENERATED_FILE = "generated.cpp"
 
 _OPTIONS = (
     "-std=c++20",
@@ -62,9 +63,9 @@ def _build(
 
     def build() -> Mapping[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.cpp").write_text(text, encoding="utf-8")
+            Path(folder, GENERATED_FILE).write_text(text, encoding="utf-8")
             includes = [f"-I{path}" for path in include_dirs]
-            arguments = [*options, *includes, "kernel.cpp", "-o", "library.so", *libraries]
+            arguments = [*options, *includes, GENERATED_FILE, "-o", "library.so", *libraries]
             _run(compiler, arguments, f"compile {name} for the emulator", folder)
             return {"library.so": Path(folder, "library.so").read_bytes()}
 
