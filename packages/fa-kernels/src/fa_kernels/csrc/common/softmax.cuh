@@ -56,20 +56,28 @@ class OnlineSoftmax {
   // Every later block. Masked blocks are not worth a guess: they are where rows meet their first
   // keys.
   FA_DEVICE Correction update(Scores& scores, Weights& weights, bool masked) {
+    Correction correction;
+    update(scores, weights, masked, [&](PerRow<float> factor) { correction = {true, factor}; });
+    return correction;
+  }
+
+  // The same, for an output that can be rescaled at once.
+  template <class Rescale>
+  FA_DEVICE void update(Scores& scores, Weights& weights, bool masked, Rescale rescale) {
     if (kSpeculative && may_guess_ && !masked) [[likely]] {
       ptx::count_event(ptx::Event::softmax_guess);
       const PerRow<float> sums = exponentiate(scores, reference_, weights);
       // Weights are positive, so a small sum vouches for all of its terms. NaN fails too.
       if (!ptx::any_lane(!(sums[0] + sums[1] <= kSumLimit))) [[likely]] {
         add_to_total(sums);
-        return {};
+        return;
       }
       ptx::count_event(ptx::Event::softmax_miss);
       misses_++;
     }
     const Correction correction = follow_maximum(scores.row_max());
+    if (correction.needed) rescale(correction.factor);
     weigh_carefully(scores, weights);
-    return correction;
   }
 
   // A row that saw no key gets 0 and -inf.

@@ -5,18 +5,13 @@
 #pragma once
 
 #include "common/query_rows.cuh"
+#include "portable/params.cuh"
 #include "portable/rules.cuh"
 #include "portable/warp_matmul.cuh"
 #include "portable/work_tiles.cuh"
 #include "ptx/kernel.cuh"
 
 namespace fa::portable {
-
-// fa_kernels/planning/params.py mirrors it. A block takes one tile, so no columns are paired.
-struct ForwardParams {
-  Problem problem;
-  Schedule schedule;
-};
 
 template <class Config, class Traits>
 class Forward {
@@ -103,14 +98,13 @@ class Forward {
     constexpr bool kMayBeMasked = kFirst || Traits::causal || Traits::window;
     FA_UNROLL for (int i = 0; i < kFragments; i++) {
       modifier_[i].apply(problem_, scores[i], block);
-      const Mask<Traits, kKeys> mask = rows(i).template mask<kKeys>();
-      const bool masked = kMayBeMasked && mask.touches(block);
-      if (masked) [[unlikely]]
-        mask.apply(scores[i], block);
+      const bool masked = kMayBeMasked && rows(i).template mask<kKeys>().touches(block);
+      if (masked) fresh_rows(i).template mask<kKeys>().apply(scores[i], block);
       if constexpr (kFirst) {
         softmax_[i].start(scores[i], weights.fragments[i]);
       } else {
-        softmax_[i].update(scores[i], weights.fragments[i], masked).apply(out_[i]);
+        softmax_[i].update(scores[i], weights.fragments[i], masked,
+                           [&](PerRow<float> factor) { out_[i].scale_rows(factor); });
       }
     }
   }
@@ -119,7 +113,7 @@ class Forward {
   FA_DEVICE void write_output() {
     constexpr bool kDirect = Traits::pack_gqa || Traits::split_kv;
     FA_UNROLL for (int i = 0; i < kFragments; i++) {
-      out_[i].scale_rows(rows(i).conclude(softmax_[i].finish()));
+      out_[i].scale_rows(fresh_rows(i).conclude(softmax_[i].finish()));
       if constexpr (kDirect) {
         rows(i).store_output(out_[i]);
       } else {
@@ -136,9 +130,15 @@ class Forward {
     return {problem_, work_, first_row_ + fragment * kFragmentRows};
   }
 
+  // The compiler cannot see through a shuffle, so it works these rows out again, where it would
+  // otherwise carry them through the main loop in registers that it does not have.
+  FA_DEVICE QueryRows<Element, Traits> fresh_rows(int fragment) const {
+    return {problem_, work_, ptx::uniform(first_row_) + fragment * kFragmentRows};
+  }
+
   const Problem& problem_;
   const Work& work_;
-  const Tiles tiles_;
+  Tiles tiles_;
   const int first_row_ = ptx::warp_index() * kWarpRows;
   // The Q tile from this warp's first row on, as one uniform address that ldmatrix can add itself.
   const typename Tiles::QTile own_q_{u32(ptx::uniform(tiles_.q.at(first_row_, 0)))};

@@ -28,11 +28,25 @@ struct StridedRows {
   FA_DEVICE Element* operator()(int row) const { return first + row * stride; }
 };
 
+// StridedRows as one thread sees them. A loop that keeps one needs no other address arithmetic.
+template <class Element>
+struct Cursor {
+  Element* chunk;
+  i64 stride;
+
+  FA_DEVICE void move(int rows) { chunk += rows * stride; }
+};
+
 // Eight threads move one row of a panel, which is one 128-byte line, and the block goes down the
 // tile in passes. A thread's shared addresses then differ by constants.
 template <int kThreads, bool kAsync = true>
 class TileCopy {
  public:
+  template <class Element>
+  static FA_DEVICE Cursor<Element> cursor(StridedRows<Element> rows) {
+    return {rows(own_row()) + own_col(), rows.stride};
+  }
+
   // The tile may be read after the next await().
   template <class Tile, class Rows, class Bounds>
   static FA_DEVICE void request(Tile tile, Rows rows, Bounds bounds) {
@@ -75,29 +89,36 @@ class TileCopy {
     ptx::copy_async_or_zero(shared, global, exists);
   }
 
+  static FA_DEVICE int own_row() { return u32(ptx::thread_index()) / kRowThreads; }
+  static FA_DEVICE int own_col() { return u32(ptx::thread_index()) % kRowThreads * kChunkElements; }
+
+  // This thread's first chunk in the pass that starts `down` rows into the tile.
   template <class Rows>
-  static FA_DEVICE auto below(Rows rows, int row, int down) {
-    return rows(row + down);
+  static FA_DEVICE auto pass_start(Rows rows, int down) {
+    return rows(own_row() + down) + own_col();
   }
 
-  // Spelled like this, the compiler sees that a thread's rows are a constant distance apart.
   template <class Element>
-  static FA_DEVICE Element* below(StridedRows<Element> rows, int row, int down) {
-    return rows(row) + down * rows.stride;
+  static FA_DEVICE Element* pass_start(Cursor<Element> cursor, int down) {
+    return cursor.chunk + down * cursor.stride;
+  }
+
+  template <class Element>
+  static FA_DEVICE Element* pass_start(StridedRows<Element> rows, int down) {
+    return pass_start(cursor(rows), down);
   }
 
   template <class Tile, class Rows, class Bounds, class Visit>
   static FA_DEVICE void for_each_chunk(Tile tile, Rows rows, Bounds bounds, Visit visit) {
     constexpr int kPasses = ceil_div(Tile::kRows, kPassRows);
-    const u32 thread = ptx::thread_index();
-    const int first_row = thread / kRowThreads, first_col = thread % kRowThreads * kChunkElements;
+    const int first_row = own_row(), first_col = own_col();
     const auto in_tile = [](int row) { return Tile::kRows % kPassRows == 0 || row < Tile::kRows; };
 
     // Finding a row may take a look at a page table, so all are found before the first copy.
-    decltype(rows(0)) starts[kPasses];
+    decltype(pass_start(rows, 0)) starts[kPasses];
     FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
       const int down = pass * kPassRows;
-      starts[pass] = below(rows, first_row, in_tile(first_row + down) ? down : 0) + first_col;
+      starts[pass] = pass_start(rows, in_tile(first_row + down) ? down : 0);
     }
     FA_UNROLL for (int pass = 0; pass < kPasses; pass++) {
       const int down = pass * kPassRows, row = first_row + down;

@@ -42,19 +42,21 @@ class WorkTiles {
     }
   }
 
-  // Only with kClipped may the block reach past the sequence's last key.
-  template <bool kClipped>
-  FA_DEVICE void request_k(int block) const {
-    request_keys<kClipped>(k, problem_.k, block, problem_.d_head);
+  // Blocks are requested from the work's last to its first, and only the last can be cut short.
+  template <bool kLast>
+  FA_DEVICE void request_k(int block) {
+    request_keys<kLast>(k, problem_.k, k_cursor_, block, problem_.d_head);
   }
 
-  template <bool kClipped>
-  FA_DEVICE void request_v(int block) const {
-    request_keys<kClipped>(v, problem_.v, block, problem_.d_value);
+  template <bool kLast>
+  FA_DEVICE void request_v(int block) {
+    request_keys<kLast>(v, problem_.v, v_cursor_, block, problem_.d_value);
   }
 
   FA_DEVICE void store_o() const {
-    Copy::store(o, query_rows(problem_.o), query_extent<OTile>(problem_.d_value));
+    Extent extent = query_extent<OTile>(problem_.d_value);
+    extent.rows = ptx::uniform(extent.rows);  // or request_q()'s checks would be kept until now
+    Copy::store(o, query_rows(problem_.o), extent);
   }
 
  private:
@@ -76,37 +78,38 @@ class WorkTiles {
             Traits::padded_head ? cols : Tile::kCols};
   }
 
-  template <bool kClipped, class Tile>
-  FA_DEVICE void request_keys(Tile tile, const TensorRef& tensor, int block, int cols) const {
-    const int first_key = block * Tile::kRows;
-    const Extent extent{kClipped ? work_.sequence.seq_k - first_key : Tile::kRows,
-                        Traits::padded_head ? cols : Tile::kCols};
-    const auto rows = key_rows<kClipped>(tensor, first_key);
-    if constexpr (kClipped || Traits::padded_head) {
-      Copy::request(tile, rows, extent);
-    } else {
-      Copy::request(tile, rows, WholeTile{});
-    }
-  }
-
-  template <bool kClipped>
-  FA_DEVICE auto key_rows(const TensorRef& tensor, int first_key) const {
+  template <bool kLast, class Tile>
+  FA_DEVICE void request_keys(Tile tile, const TensorRef& tensor, Cursor<Element>& cursor,
+                              int block, int cols) const {
     const Sequence& sequence = work_.sequence;
-    const int head = work_.kv_head<Traits>(problem_);
-    if constexpr (Traits::page_rows == 0) {
-      return rows_from(tensor, sequence.kv_batch, sequence.k_start + first_key, head);
-    } else {
-      return [&problem = problem_, &sequence, &tensor, first_key, head](int row) {
-        const int key = first_key + row;
-        const bool exists = !kClipped || key < sequence.seq_k;
-        const KeyLocation at = exists ? sequence.locate_key<Traits>(problem, key) : KeyLocation{};
+    const int first_key = block * Tile::kRows, head = work_.kv_head<Traits>(problem_);
+    const Extent extent{kLast ? sequence.seq_k - first_key : Tile::kRows,
+                        Traits::padded_head ? cols : Tile::kCols};
+    const auto request = [&](auto source) {
+      if constexpr (kLast || Traits::padded_head) {
+        Copy::request(tile, source, extent);
+      } else {
+        Copy::request(tile, source, WholeTile{});
+      }
+    };
+    if constexpr (Traits::page_rows > 0) {
+      request([&](int row) {
+        const bool exists = !kLast || row < extent.rows;
+        const auto at =
+            exists ? sequence.locate_key<Traits>(problem_, first_key + row) : KeyLocation{};
         return rows_from(tensor, at.batch, at.row, head).first;
-      };
+      });
+    } else {
+      const int first_row = sequence.k_start + first_key;
+      if (kLast) cursor = Copy::cursor(rows_from(tensor, sequence.kv_batch, first_row, head));
+      request(cursor);
+      cursor.move(-Tile::kRows);
     }
   }
 
   const Problem& problem_;
   const Work& work_;
+  Cursor<Element> k_cursor_, v_cursor_;  // at the next block to be requested
 };
 
 }  // namespace fa::portable
