@@ -1,0 +1,170 @@
+"""`fa` calls the public functions on one kernel family, and holds them to the reference.
+
+Every distinct kernel has to be compiled, so tests stay with the defaults of `qkv` where they can.
+"""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+
+import fa_kernels
+from fa_configs import DType
+from fa_configs.defaults import default_config
+from fa_configs.traits import Traits
+from fa_kernels import reference
+from fa_kernels.planning.selection import MAX_PACKED_QUERIES
+
+GPU = pytest.mark.gpu
+FAMILIES = [
+    pytest.param(("sm_80", "portable"), id="sm_80"),
+    pytest.param(("sm_90a", "hopper"), id="sm_90a"),
+    pytest.param(("gpu", "portable"), id="gpu_portable", marks=GPU),
+    pytest.param(("gpu", "hopper"), id="gpu_hopper", marks=GPU),
+]
+
+
+@contextlib.contextmanager
+def nan_in_new_tensors():
+    """In deterministic mode torch.empty gives NaN, so a row that no kernel writes shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class Harness:
+    def __init__(self, device, forces_portable=False):
+        self.device = device
+        self._forces_portable = forces_portable
+        torch.manual_seed(0)
+
+    def randn(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, device=self.device, dtype=dtype)
+
+    def int32(self, values):
+        return torch.as_tensor(values, dtype=torch.int32, device=self.device)
+
+    def offsets(self, lengths, start=0):
+        return self.int32(list(itertools.accumulate(lengths, initial=start)))
+
+    def qkv(self, seq_q, seq_k=None, *, batch=1, heads=(4, 2), d=64, d_value=None, **dtype):
+        seq_k = seq_q if seq_k is None else seq_k
+        return (
+            self.randn(batch, seq_q, heads[0], d, **dtype),
+            self.randn(batch, seq_k, heads[1], d, **dtype),
+            self.randn(batch, seq_k, heads[1], d_value or d, **dtype),
+        )
+
+    def config(self, q, decode=False):
+        """What makes a GPU run the portable family. The emulator chooses by its architecture."""
+        if not self._forces_portable:
+            return None
+        return default_config(
+            "sm_80", DType.parse(str(q.dtype)), q.shape[-1], Traits(pack_gqa=decode)
+        )
+
+    def dense(self, q, k, v, *, config=None, **options):
+        with nan_in_new_tensors():
+            config = config or self.config(q)
+            return fa_kernels.flash_attn_func(q, k, v, return_lse=True, config=config, **options)
+
+    def ragged(self, q, k, v, cu_q, cu_k, *, config=None, **options):
+        longest = (len(q), len(k))
+        with nan_in_new_tensors():
+            return fa_kernels.flash_attn_varlen_func(
+                q,
+                k,
+                v,
+                cu_q,
+                cu_k,
+                *longest,
+                return_lse=True,
+                config=config or self.config(q),
+                **options,
+            )
+
+    def cached(self, q, *arguments, **options):
+        config = self.config(q, decode=q.shape[1] <= MAX_PACKED_QUERIES)
+        with nan_in_new_tensors():
+            return fa_kernels.flash_attn_with_kvcache(
+                q, *arguments, return_softmax_lse=True, config=config, **options
+            )
+
+    def check_dense(self, q, k, v, *, config=None, **options):
+        result = self.dense(q, k, v, config=config, **options)
+        self.compare(result, reference.attention, q, k, v, **options)
+        return result
+
+    def check_ragged(self, *tensors, config=None, **options):
+        result = self.ragged(*tensors, config=config, **options)
+        self.compare(result, reference.ragged_attention, *tensors, **options)
+        return result
+
+    def compare_to_sequences(self, result, q, keys, values, **options):
+        """For a dense batch of queries, each with its own list of keys and values."""
+        cu_q, cu_k = self.offsets([q.shape[1]] * len(q)), self.offsets(map(len, keys))
+        flat = result[0].flatten(0, 1), result[1].transpose(0, 1).flatten(1)
+        tensors = q.flatten(0, 1), torch.cat(keys), torch.cat(values), cu_q, cu_k
+        self.compare(flat, reference.ragged_attention, *tensors, **options)
+
+    @staticmethod
+    def compare(result, formula, *tensors, **options):
+        out, lse = result
+        exact, exact_lse = formula(*tensors, **options)
+        plain, _ = formula(*tensors, dtype=tensors[0].dtype, **options)
+        assert (out.dtype, lse.dtype) == (tensors[0].dtype, torch.float32)
+        accuracy = reference.accuracy(out, exact, plain)
+        assert accuracy.passed, accuracy
+        tanh_error = options.get("softcap", 0) * 2**-10
+        torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=2e-3 + tanh_error)
+
+    def paged(self, sequences, page_size):
+        """Keys and values in shuffled pages that are otherwise NaN, and their block table."""
+        keys, values = sequences
+        pages_each = max(len(k) for k in keys) // page_size + 1
+        table = torch.randperm(len(keys) * pages_each, device=self.device).view(len(keys), -1)
+        caches = []
+        for rows in (keys, values):
+            cache = rows[0].new_full((table.numel(), page_size, *rows[0].shape[1:]), torch.nan)
+            for pages, sequence in zip(table, rows, strict=True):
+                position = torch.arange(len(sequence), device=self.device)
+                cache[pages[position // page_size], position % page_size] = sequence
+            caches.append(cache)
+        return *caches, table.int()
+
+
+def _harness(place, family):
+    if place != "gpu":
+        with fa_kernels.emulate(place):
+            yield Harness("cpu")
+    elif family == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    else:
+        yield Harness("cuda", forces_portable=family == "portable")
+        torch.cuda.empty_cache()  # other workers share the GPU
+
+
+@pytest.fixture(params=FAMILIES)
+def fa(request):
+    """Both families, in the emulator and on the GPU."""
+    yield from _harness(*request.param)
+
+
+@pytest.fixture(params=FAMILIES[2:])
+def fa_gpu(request):
+    """Both families, for what is too big for the emulator or means nothing in it."""
+    yield from _harness(*request.param)
+
+
+@pytest.fixture(params=FAMILIES[1::2])
+def fa_hopper(request):
+    yield from _harness(*request.param)
+
+
+@pytest.fixture(params=["sm_90a", pytest.param("gpu", marks=GPU)])
+def fa_default(request):
+    """Whichever family a call gets by itself, for tests of the layers above the kernels."""
+    yield from _harness(request.param, None)
