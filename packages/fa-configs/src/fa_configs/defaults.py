@@ -4,6 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from fa_configs.architectures import ARCHITECTURES, HOPPER, get_architecture
+from fa_configs.backward import (
+    BackwardKernelConfig,
+    FlashBackwardKernelConfig,
+    HopperBackwardKernelConfig,
+)
 from fa_configs.config import HEAD_TILES, KernelConfig, head_tile
 from fa_configs.enums import DType
 from fa_configs.hopper import HopperForwardKernelConfig
@@ -55,6 +60,31 @@ _PORTABLE: _Table = {
     ("decode", 256): partial(_portable, B_r=16, B_c=32, n_warps=1),
 }
 
+_hopper_backward, _portable_backward = HopperBackwardKernelConfig, FlashBackwardKernelConfig
+
+# By tile width, from the fastest to the smallest: a GPU gets the first that it can run.
+_BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
+    64: [
+        partial(_hopper_backward, B_r=128, B_c=128),
+        partial(_portable_backward, B_r=64, B_c=128),
+    ],
+    128: [
+        partial(_hopper_backward, B_r=64, B_c=128),
+        partial(_portable_backward, B_r=64, B_c=128),
+        partial(_portable_backward, B_r=64, B_c=64, stages=1),
+    ],
+    192: [
+        partial(_hopper_backward, B_r=64, B_c=64),
+        partial(_portable_backward, B_r=64, B_c=64),
+        partial(_portable_backward, B_r=32, B_c=64, stages=1),
+    ],
+    256: [
+        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
+        partial(_portable_backward, B_r=64, B_c=64, stages=1),
+        partial(_portable_backward, B_r=32, B_c=32, stages=1, n_warps=4),
+    ],
+}
+
 
 def default_config(arch: str, dtype: DType, d_head: int, traits: Traits = DENSE) -> KernelConfig:
     """The forward config for a head size, which is rounded up to a tile width.
@@ -83,3 +113,15 @@ def default_configs() -> list[KernelConfig]:
             for traits in (DENSE, Traits(causal=True), Traits(split_kv=True))
         }
     )
+
+
+def default_backward_config(
+    arch: str, dtype: DType, d_head: int, family: str | None = None
+) -> BackwardKernelConfig:
+    """The backward config for a head size; with `family`, the one of that family."""
+    width = head_tile(d_head)
+    for make in _BACKWARD[width]:
+        config = make(dtype, width)
+        if family in (None, config.FAMILY) and config.is_valid(arch):
+            return config
+    raise ValueError(f"{arch} has no {family} backward kernel")

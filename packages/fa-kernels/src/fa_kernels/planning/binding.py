@@ -63,14 +63,16 @@ class Binding:
             offset_bytes=-box_rows * row_bytes,
         )
 
-    def problem(self, *, q: str = "q", o: str = "o", lse: str = "lse") -> None:
-        """The field `problem`. The arguments name tensors that take the place of the call's."""
-        self._set("problem", _sizes_and_options(self._call))
+    def problem(
+        self, path: str = "problem", *, q: str = "q", o: str = "o", lse: str = "lse"
+    ) -> None:
+        """A Problem. The keywords name tensors that take the place of the call's."""
+        self._set(path, _sizes_and_options(self._call))
         for field, name in (("q", q), ("k", "k"), ("v", "v"), ("o", o)):
-            self.rows(f"problem.{field}", name)
-        self.row_values("problem.lse", lse)
+            self.rows(f"{path}.{field}", name)
+        self.row_values(f"{path}.lse", lse)
         for name in TABLES:
-            self.pointer(f"problem.{name}", name)
+            self.pointer(f"{path}.{name}", name)
 
     def _index(self, name: str) -> int:
         # An empty tensor has no address, but a tensor map needs one even if it is never read.

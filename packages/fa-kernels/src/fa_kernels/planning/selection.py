@@ -70,14 +70,18 @@ def _choose_config(call: Call, target: Target, traits: Traits) -> KernelConfig:
 def _check_config(call: Call, config: KernelConfig) -> None:
     if config.PASS is not Pass.FORWARD:
         raise ValueError(f"config must be a forward config, not {config}")
+    check_config_fits(call, config)
+    if config.FAMILY == "hopper" and _straddles_pages(call):
+        raise ValueError("block_table together with cache_leftpad needs a portable config")
+
+
+def check_config_fits(call: Call, config: KernelConfig) -> None:
     if config.dtype != call.dtype:
         raise TypeError(f"config is for {config.dtype.name}, but q is {call.dtype.name}")
     if config.d_head != tile_width(call):
         raise ValueError(
             f"config has d_head {config.d_head}, but the tensors need {tile_width(call)}"
         )
-    if config.FAMILY == "hopper" and _straddles_pages(call):
-        raise ValueError("block_table together with cache_leftpad needs a portable config")
 
 
 def _straddles_pages(call: Call) -> bool:

@@ -2,9 +2,11 @@
 
 import functools
 
+from fa_configs.enums import Pass
 from fa_configs.identity import KernelIdentity
 from fa_configs.steps import get_step
 from fa_kernels.compiler.source import KernelSource, instantiate
+from fa_kernels.planning.backward_sources import main_source
 from fa_kernels.planning.params import HopperForwardParams, PortableForwardParams
 
 FORWARD_PARAMS = {"portable": PortableForwardParams, "hopper": HopperForwardParams}
@@ -15,6 +17,8 @@ def source_for(identity: KernelIdentity) -> KernelSource:
     """Raises `ValueError` if the config, the traits and the version do not go together."""
     config, traits = identity.config, identity.traits
     config.validate(traits=traits)
+    if config.PASS is Pass.BACKWARD:
+        return main_source(identity)
     if identity.version is not None:
         step = get_step(identity.version)
         step.validate(config)

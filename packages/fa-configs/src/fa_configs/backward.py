@@ -1,0 +1,119 @@
+"""The configs of the backward kernels. B_c keys stay in a block; queries pass by, B_r at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fa_configs.architectures import WARP_SIZE
+from fa_configs.config import MMA_TILE, KernelConfig
+from fa_configs.enums import ELEMENT_BYTES, Pass
+from fa_configs.hopper import PANEL_COLUMNS, WARPGROUP_THREADS
+from fa_configs.traits import DENSE, Traits
+
+STATS_BYTES = 208  # what the preprocess kernel finds out about 16 queries
+
+# By d_head: the only (B_r, B_c) whose products fill two warpgroups and fit their registers.
+HOPPER_TILES = {64: (128, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64)}
+_STEP_BYTES = 32
+_CONTROL_BYTES = 448  # barriers and the work queue
+_CONSUMER_WARPS = 8
+_MAX_STAGES = 4
+_ACCUMULATOR_BUDGET = 192  # registers of a portable thread
+
+
+@dataclass(frozen=True)
+class BackwardKernelConfig(KernelConfig):
+    """What both families' backward kernels have."""
+
+    PASS = Pass.BACKWARD
+
+    stages: int = 2  # tiles of Q and of dO in shared memory
+    deterministic: bool = False  # key blocks add to dQ in a fixed order
+
+    def _operand_bytes(self, traits: Traits) -> int:
+        """K and V, and every stage's Q, dO and row statistics."""
+        rows = self.B_c + self.stages * self.B_r
+        stats = self.stages * self.B_r // MMA_TILE * STATS_BYTES
+        return ELEMENT_BYTES * rows * (self.d_head + self.d_value(traits)) + stats
+
+    def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        forward_only = replace(
+            traits,
+            **dict.fromkeys(("causal", "window", "varlen", "softcap", "alibi"), False),
+            sinks=False,
+            signed_scale=False,
+            d_value=0,
+        )
+        if forward_only != DENSE:
+            yield "the backward pass has no KV cache, pages, splits, packing, padding or row stride"
+
+
+@dataclass(frozen=True)
+class HopperBackwardKernelConfig(BackwardKernelConfig):
+    """How the Hopper kernel computes the backward pass."""
+
+    FAMILY = "hopper"
+
+    bulk_dq: bool = True  # dQ leaves through shared memory and TMA, not straight from registers
+    late_dq: bool = False  # dQ is a step's last product, not dK
+    early_dv: bool = False  # dV is issued before dS is computed
+    k_in_registers: bool = False
+    v_in_registers: bool = False
+    prefetch: bool = False  # Q and dO are fetched into L2 while they wait for a stage
+
+    @property
+    def threads(self) -> int:
+        """A producer warpgroup and two consumers."""
+        return 3 * WARPGROUP_THREADS
+
+    def shared_bytes(self, traits: Traits = DENSE) -> int:
+        """The operands, two tiles of dS, and each consumer warp's stage for its results."""
+        ds = 2 * ELEMENT_BYTES * self.B_r * self.B_c
+        results = _CONSUMER_WARPS * (2048 if self.d_head == 256 else 4096)
+        control = self.stages * _STEP_BYTES + _CONTROL_BYTES
+        return self._operand_bytes(traits) + ds + results + control
+
+    def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        yield from super()._broken_kernel_rules(traits)
+        tile = HOPPER_TILES.get(self.d_head)
+        if tile is not None and (self.B_r, self.B_c) != tile:
+            yield f"(B_r, B_c) must be {tile} with d_head {self.d_head}"
+        if not 1 <= self.stages <= _MAX_STAGES:
+            yield f"stages must be from 1 to {_MAX_STAGES}, not {self.stages}"
+        if self.d_head > 128 and (self.early_dv or self.k_in_registers or self.v_in_registers):
+            yield "early_dv, k_in_registers and v_in_registers need d_head 64 or 128"
+
+
+@dataclass(frozen=True)
+class FlashBackwardKernelConfig(BackwardKernelConfig):
+    """How the portable kernel computes the backward pass."""
+
+    FAMILY = "portable"
+
+    n_warps: int = 8
+
+    @property
+    def threads(self) -> int:
+        return WARP_SIZE * self.n_warps
+
+    def shared_bytes(self, traits: Traits = DENSE) -> int:
+        """The operands, and a tile each of P and dS."""
+        scores = 2 * ELEMENT_BYTES * self.B_c * max(self.B_r, PANEL_COLUMNS)
+        return self._operand_bytes(traits) + scores
+
+    def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        yield from super()._broken_kernel_rules(traits)
+        if self.stages not in (1, 2):
+            yield f"stages must be 1 or 2, not {self.stages}"
+        if self.n_warps not in (4, 8):
+            yield f"n_warps must be 4 or 8, not {self.n_warps}"
+        elif self.B_r not in (32, 64, 128) or self.B_c not in (32, 64, 128, 256):
+            yield "B_r must be 32, 64 or 128, and B_c 32, 64, 128 or 256"
+        elif self.B_r * self.B_c < self.n_warps * MMA_TILE**2:
+            yield f"B_r x B_c must give each of {self.n_warps} warps a 16 x 16 square"
+        elif (needed := self._accumulator_registers(traits)) > _ACCUMULATOR_BUDGET:
+            yield f"accumulators must fit: {needed} registers needed, of {_ACCUMULATOR_BUDGET}"
+
+    def _accumulator_registers(self, traits: Traits) -> int:
+        """dK and dV, beside either S and dP or dQ."""
+        resident = self.B_c * (self.d_head + self.d_value(traits))
+        return (resident + self.B_r * max(2 * self.B_c, self.d_head)) // self.threads

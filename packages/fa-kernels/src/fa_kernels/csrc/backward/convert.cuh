@@ -1,0 +1,62 @@
+// The last kernel: one warp for each strip of queries scales and rounds its sums into dQ.
+#pragma once
+
+#include "backward/workspace.cuh"
+#include "portable/tile_copy.cuh"
+#include "ptx/kernel.cuh"
+
+namespace fa::backward {
+
+template <class Config, class Traits>
+struct Convert {
+  using Params = backward::Params;
+  using Element = typename Config::Element;
+  using Tile = SharedTile<kFragmentRows, Config::d_head>;
+  using Sums = DqSums<Config::d_head, Config::dq_vector>;
+
+  static constexpr int kThreads = kWarpSize;
+  static constexpr int kMinBlocksPerSm = 8;
+  static constexpr int kSharedBytes = Tile::kBytes;
+
+  static FA_DEVICE void run(const Params& params) {
+    const Problem& problem = params.problem;
+    if constexpr (Traits::varlen) {
+      clear_unowned(params.d_q, problem.cu_seqlens_q, problem.batch, problem.seq_q);
+      clear_unowned(params.d_k, problem.cu_seqlens_k, problem.batch, problem.seq_k);
+      clear_unowned(params.d_v, problem.cu_seqlens_k, problem.batch, problem.seq_k);
+    }
+    const Strip strip = Strip::of_this_block<Traits, kFragmentRows>(problem);
+    if (strip.rows() <= 0) return;
+
+    const i64 index =
+        strip_index<Traits, kFragmentRows>(problem, strip.sequence, strip.head, strip.first_query);
+    Accumulator<Config::d_head> dq = Sums::of_strip(params, index).load();
+    dq.scale_rows({problem.scale, problem.scale});
+
+    // A stop in shared memory turns the lanes' pairs of columns into whole lines.
+    const Tile tile{ptx::shared_base()};
+    portable::store_fragment(tile, to_operand<Element>(dq), 0);
+    ptx::sync_warp();
+    portable::TileCopy<kThreads>::store(
+        tile, portable::StridedRows{strip.row_of<Element>(params.d_q), params.d_q.row_stride},
+        portable::Extent{strip.rows(), problem.d_head});
+  }
+
+ private:
+  // Tokens before the first sequence and after the last have no gradient. All blocks share them.
+  static FA_DEVICE void clear_unowned(const TensorRef& gradient, const int* offsets, int batch,
+                                      int rows) {
+    const i64 row_chunks = gradient.row_stride / kChunkElements;
+    const auto clear = [&](int begin, int end) {
+      const i64 thread = i64(ptx::block_index()) * kThreads + ptx::thread_index();
+      const i64 threads = i64(ptx::block_count()) * kThreads;
+      FA_NO_UNROLL for (i64 i = begin * row_chunks + thread; i < end * row_chunks; i += threads) {
+        ptx::store_global(static_cast<Chunk*>(gradient.data) + i, Chunk{});
+      }
+    };
+    clear(0, clamp(ptx::load_global(offsets), 0, rows));
+    clear(clamp(ptx::load_global(offsets + batch), 0, rows), rows);
+  }
+};
+
+}  // namespace fa::backward

@@ -1,0 +1,175 @@
+// What a consumer warp can do. split_keys.cuh and split_roles.cuh put it in order.
+#pragma once
+
+#include "backward/hopper/pipeline.cuh"
+#include "ptx/bulk.cuh"
+
+namespace fa::backward::hopper {
+
+// 64 rows of a taller tile, as the left operand of a wgmma.
+template <class Tile>
+struct WarpgroupRows {
+  Tile tile;
+
+  FA_DEVICE WarpgroupRows(Tile whole, int first_row)
+      : tile{whole.address + first_row * kPanelRowBytes} {}
+};
+
+// Issues some products as one group.
+template <class Products>
+FA_DEVICE void issue(Products products) {
+  ptx::wgmma_fence();
+  products();
+  ptx::wgmma_commit();
+}
+
+// Waits for all but the newest kPending groups, which frees these registers.
+template <int kPending, class... Registers>
+FA_DEVICE void finish(Registers&... registers) {
+  ptx::wgmma_wait<kPending>();
+  (ptx::pin(registers), ...);
+}
+
+template <class Config, class Traits>
+class Consumer {
+ protected:
+  using Element = typename Config::Element;
+  using Shared = Pipeline<Config, Traits>;
+  using Scores = Accumulator<Config::B_r>;
+  using Rounded = Operand<Element, Config::B_r>;
+  using DqPiece = Accumulator<kPanelCols>;
+  using Gradient = ScoreGradient<Element, Traits, Config::B_r>;
+
+  FA_DEVICE Consumer(const MappedParams& params, int warp) : params_(params), warp_(warp) {}
+
+  FA_DEVICE int warpgroup() const { return warp_ / kWarpgroupWarps; }
+  FA_DEVICE int key_row() const { return warp_ * kFragmentRows % Config::B_c; }
+
+  // Calls process(steps) for each key block.
+  template <class Process>
+  FA_DEVICE void for_each_block(Process process) {
+    while (ptx::uniform(queue_.wait_for_front().exists)) {
+      process(ptx::uniform(queue_.front().steps));
+      queue_.pop();
+    }
+    output().wait_until_free();
+  }
+
+  // d = a b^T: S^T from K and Q, or dP^T from V and dO.
+  template <class Tile, class Right>
+  static FA_DEVICE void issue_scores(Scores& d, WarpgroupRows<Tile> a, Right b) {
+    issue([&] {
+      FA_UNROLL for (int slice = 0; slice < Tile::kCols / kSliceCols; slice++) {
+        ptx::wgmma<Element, false, false>(d.values, column_slice(a.tile, slice),
+                                          column_slice(b, slice), slice > 0);
+      }
+    });
+  }
+
+  template <int kCols, class Right>
+  static FA_DEVICE void issue_scores(Scores& d, const Operand<Element, kCols>& a, Right b) {
+    issue([&] { multiply_transposed(d, a, b); });
+  }
+
+  // d += a b: dV from P^T and dO, or dK from dS^T and Q.
+  template <int kCols, class Right>
+  static FA_DEVICE void issue_update(Accumulator<kCols>& d, Rounded& a, Right b) {
+    ptx::pin(a.slices);
+    issue([&] { multiply(d, a, b, true); });
+  }
+
+  // The 64 x 64 piece of dS K at these panels of queries and of columns.
+  FA_DEVICE void issue_dq(DqPiece& dq, typename Shared::DsTile ds, int down, int across) const {
+    using Panel = SharedTile<Config::B_c, kPanelCols>;
+    const Panel left{ds.panel(down)}, right{k_ring_.slot().panel(across)};
+    issue([&] {
+      FA_UNROLL for (int slice = 0; slice < Config::B_c / kSliceCols; slice++) {
+        ptx::wgmma<Element, true, true>(dq.values, row_slice(left, slice), row_slice(right, slice),
+                                        slice > 0);
+      }
+    });
+  }
+
+  FA_DEVICE Gradient gradient() const { return {params_.common.problem, steps_.slot().stats()}; }
+
+  // Waits for S, after which kLater more groups were issued, and returns P.
+  template <int kLater>
+  FA_DEVICE Rounded weigh(Scores& scores) const {
+    const auto notes = steps_.slot();
+    const Care care{notes.stats().has_references(), ptx::any_lane(notes.step().masked)};
+    finish<kLater>(scores.values);
+    return gradient().weigh(scores, care, [&] {
+      const Step step = notes.step();
+      const KeyBlock block = queue_.front();
+      return Place{block.sequence, step.head, step.first_query, block.first_key + key_row()};
+    });
+  }
+
+  FA_DEVICE void store_rows(typename Shared::DsTile tile, const Rounded& rows) const {
+    FA_UNROLL for (int slice = 0; slice < Rounded::kSlices; slice++) {
+      ptx::store_matrices(tile.slice_address(key_row(), slice), rows.slices[slice]);
+    }
+  }
+
+  // Adds this warp's strip of a piece to the sums.
+  FA_DEVICE void add_dq(const DqPiece& dq, const Step& step, int down, int across) const {
+    using Sums = DqSums<Config::d_head, kDqVector>;
+    const int strip = down * kWarpgroupWarps + warp_ % kWarpgroupWarps, col = across * kPanelCols;
+    if (ptx::any_lane(strip * kFragmentRows >= step.rows)) return;
+    const Sums sums = Sums::of_strip(params_.common, step.first_strip + strip);
+    if constexpr (Config::deterministic) {
+      sums.add_in_turn(params_.common, dq, col, step.turn);
+    } else if constexpr (!Config::bulk_dq) {
+      sums.add(dq, col);
+    } else {
+      constexpr int kPartCols = Shared::kStageBytes / (kFragmentRows * sizeof(float));
+      const u32 stage = Shared::stage(warp_);
+      FA_UNROLL for (int first = 0; first < kPanelCols; first += kPartCols) {
+        Accumulator<kPartCols> part;
+        part.for_each([&](float& value, int r, int c) { value = dq.at(r, first / 4 + c); });
+        output().wait_until_free();
+        Sums::for_each_vector(part, [&](const auto& vector, int offset) {
+          ptx::store_shared(stage + offset * sizeof(float), vector);
+        });
+        ptx::async_proxy_fence();
+        ptx::sync_warp();
+        if (ptx::elect_one()) {
+          ptx::bulk_add(sums.from_column(col + first), stage, Shared::kStageBytes);
+          ptx::tma_store_commit();
+        }
+      }
+    }
+  }
+
+  FA_DEVICE void store_dv(const Accumulator<Shared::kValueCols>& dv) const {
+    output<Shared::kValueCols>().store(params_.d_v, key_run(queue_.front(), key_row()), dv);
+  }
+
+  FA_DEVICE void store_dk(Accumulator<Config::d_head>& dk) const {
+    const float scale = params_.common.problem.scale;
+    dk.scale_rows({scale, scale});
+    output<Config::d_head>().store(params_.d_k, key_run(queue_.front(), key_row()), dk);
+  }
+
+  // All lanes must have read the step's notes.
+  FA_DEVICE void release_step() {
+    ptx::sync_warp();
+    steps_.release();
+  }
+
+  typename Shared::StepRing steps_ = Shared::step_ring();
+  typename Shared::KRing k_ring_ = Shared::k_ring();
+  typename Shared::VRing v_ring_ = Shared::v_ring();
+
+ private:
+  template <int kCols = kPanelCols>
+  FA_DEVICE auto output() const {
+    return OutputStage<Element, kCols == 128 ? 128 : kPanelCols>{Shared::stage(warp_)};
+  }
+
+  const MappedParams& params_;
+  int warp_;
+  typename Shared::Queue queue_ = Shared::queue();
+};
+
+}  // namespace fa::backward::hopper

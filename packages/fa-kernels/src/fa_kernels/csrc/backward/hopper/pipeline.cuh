@@ -1,0 +1,103 @@
+// The Hopper backward kernel's argument, and the shared memory through which its warps talk.
+#pragma once
+
+#include "backward/score_gradient.cuh"
+#include "hopper/pipeline.cuh"
+
+namespace fa::backward::hopper {
+
+using namespace fa::hopper;
+
+struct MappedParams {
+  RowMap q, d_o;    // boxes of B_r rows
+  RowMap k, v;      // boxes of B_c rows
+  RowMap d_k, d_v;  // boxes of 16 rows
+  Params common;
+};
+
+constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+constexpr int kDqVector = 4;
+
+// The rows of K, V or their gradients from `offset` rows into the block to the sequence's end.
+FA_DEVICE RowRun key_run(const KeyBlock& block, int offset = 0) {
+  return {block.sequence.kv_batch, block.kv_head, block.sequence.k_start + block.first_key + offset,
+          block.keys() - offset};
+}
+
+template <class Config, class Traits>
+struct Pipeline {
+  static constexpr int kValueCols = kValueWidth<Config, Traits>;
+  static constexpr bool kSplitsKeys = Config::B_c == 2 * kWarpgroupRows;
+
+  using QTile = SharedTile<Config::B_r, Config::d_head>;
+  using DoTile = SharedTile<Config::B_r, kValueCols>;
+  using KTile = SharedTile<Config::B_c, Config::d_head>;
+  using VTile = SharedTile<Config::B_c, kValueCols>;
+  using DsTile = SharedTile<Config::B_c, Config::B_r>;
+
+  // What comes with each step's Q and dO. The producer works out the Step, so that the consumers
+  // need no registers to keep count.
+  struct Notes {
+    static constexpr int kBytes = sizeof(Step) + SharedStats<Config::B_r>::kBytes;
+    u32 address;
+
+    FA_DEVICE Step step() const { return ptx::load_shared<Step>(address); }
+    FA_DEVICE SharedStats<Config::B_r> stats() const { return {address + u32(sizeof(Step))}; }
+  };
+
+  using StepRing = Ring<Notes, Config::stages>;
+  using KRing = Ring<KTile, 1>;
+  using VRing = Ring<VTile, 1>;
+  using Queue = WorkQueue<KeyBlock>;
+
+ private:
+  static constexpr int kVOffset = KTile::kBytes;
+  static constexpr int kQOffset = kVOffset + VTile::kBytes;
+  static constexpr int kDoOffset = kQOffset + Config::stages * QTile::kBytes;
+  static constexpr int kDsOffset = kDoOffset + Config::stages * DoTile::kBytes;
+  static constexpr int kStageOffset = kDsOffset + 2 * DsTile::kBytes;
+  static constexpr int kControlBytes = 448;
+
+ public:
+  // Each consumer warp has a stage for what it sends to global memory: 64 columns of dQ if they
+  // fit.
+  static constexpr int kStageBytes = Config::d_head == 256 ? 2048 : 4096;
+
+ private:
+  static constexpr int kNotesOffset = kStageOffset + kConsumerWarps * kStageBytes;
+  static constexpr int kQueueOffset = kNotesOffset + StepRing::kBytes;
+  static constexpr int kStepBarriers = kQueueOffset + Queue::kBytes;
+  static constexpr int kKBarriers = kStepBarriers + StepRing::kBarrierBytes;
+  static constexpr int kVBarriers = kKBarriers + KRing::kBarrierBytes;
+  static constexpr int kDsBarrier = kVBarriers + VRing::kBarrierBytes;
+
+ public:
+  static constexpr int kBytes = kQueueOffset + kControlBytes;
+  static_assert(kDsBarrier + ptx::kMbarrierBytes <= kBytes);
+  static_assert(kBytes <= kMaxSharedBytes, "the tiles must fit in shared memory");
+
+  static FA_DEVICE KRing k_ring() { return {at(0), at(kKBarriers)}; }
+  static FA_DEVICE VRing v_ring() { return {at(kVOffset), at(kVBarriers)}; }
+  static FA_DEVICE StepRing step_ring() { return {at(kNotesOffset), at(kStepBarriers)}; }
+  static FA_DEVICE QTile q(int stage) { return {at(kQOffset + stage * QTile::kBytes)}; }
+  static FA_DEVICE DoTile d_o(int stage) { return {at(kDoOffset + stage * DoTile::kBytes)}; }
+  static FA_DEVICE DsTile ds(int which) { return {at(kDsOffset + which * DsTile::kBytes)}; }
+  static FA_DEVICE u32 ds_barrier() { return at(kDsBarrier); }
+  static FA_DEVICE u32 stage(int warp) { return at(kStageOffset + warp * kStageBytes); }
+  static FA_DEVICE Queue queue() { return Queue{at(kQueueOffset)}; }
+
+  // By one thread, before a block barrier.
+  static FA_DEVICE void init() {
+    queue().init(kConsumerWarps + 1);
+    step_ring().init(kConsumerWarps);
+    k_ring().init(kConsumerWarps);
+    v_ring().init(kSplitsKeys ? kConsumerWarps : kWarpgroupWarps);
+    ptx::mbarrier_init(ds_barrier(), kConsumerWarps);
+    ptx::mbarrier_init_fence();
+  }
+
+ private:
+  static FA_DEVICE u32 at(int offset) { return ptx::shared_base() + offset; }
+};
+
+}  // namespace fa::backward::hopper

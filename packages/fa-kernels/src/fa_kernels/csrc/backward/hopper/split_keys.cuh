@@ -1,0 +1,103 @@
+// Heads up to 128 wide: each consumer warpgroup has 64 of the block's 128 keys, and their dK and
+// dV. Only dQ needs all keys, so the two swap dS through shared memory and compute half of dQ each.
+#pragma once
+
+#include "backward/hopper/consumer.cuh"
+
+namespace fa::backward::hopper {
+
+template <class Config, class Traits>
+class SplitKeys : Consumer<Config, Traits> {
+  using Base = Consumer<Config, Traits>;
+  using Base::k_ring_, Base::steps_, Base::v_ring_;
+  using typename Base::Element, typename Base::Rounded, typename Base::Scores,
+      typename Base::Shared;
+  using Columns = Accumulator<Config::d_head>;
+  static_assert(Config::B_r * Config::d_head == 2 * kWarpgroupRows * kPanelCols,
+                "a tile of dQ must be two 64 x 64 pieces");
+
+ public:
+  FA_DEVICE SplitKeys(const MappedParams& params, int warp) : Base(params, warp) {}
+
+  FA_DEVICE void run() {
+    this->for_each_block([&](int steps) {
+      Columns dk, dv;
+      dk.clear();
+      dv.clear();
+      if (steps > 0) {
+        const auto v = own_rows<Config::v_in_registers>(v_ring_.acquire());
+        if constexpr (Config::v_in_registers) ptx::sync_warp(), v_ring_.release();
+        const auto k = own_rows<Config::k_in_registers>(k_ring_.acquire());
+        FA_NO_UNROLL do
+          step(k, v, dk, dv, steps == 1);
+        while (--steps > 0);
+      }
+      this->store_dv(dv);
+      this->store_dk(dk);
+    });
+  }
+
+ private:
+  template <bool kInRegisters, class Tile>
+  FA_DEVICE auto own_rows(Tile tile) const {
+    if constexpr (kInRegisters) {
+      Operand<Element, Tile::kCols> rows;
+      tile.load(rows, this->key_row());
+      return rows;
+    } else {
+      return WarpgroupRows<Tile>(tile, this->warpgroup() * kWarpgroupRows);
+    }
+  }
+
+  template <class Keys, class Values>
+  FA_DEVICE void step(const Keys& k, const Values& v, Columns& dk, Columns& dv, bool last) {
+    steps_.acquire();
+    const auto q = Shared::q(steps_.stage());
+    const auto d_o = Shared::d_o(steps_.stage());
+
+    // S and dP. The slopes of a softcap need dP's registers for a while.
+    Scores scores, d_weights;
+    Base::issue_scores(scores, k, q);
+    if constexpr (!Traits::softcap) Base::issue_scores(d_weights, v, d_o);
+    Rounded weights = this->template weigh<Traits::softcap ? 0 : 1>(scores);
+    if constexpr (Traits::softcap) Base::issue_scores(d_weights, v, d_o);
+    if constexpr (Config::early_dv) Base::issue_update(dv, weights, d_o);
+    finish<Config::early_dv ? 1 : 0>(d_weights.values);
+    if (!Config::v_in_registers && last) v_ring_.release();
+
+    // dS. Its two buffers take turns; all warps have left this one, having filled the other since.
+    Rounded d_scores = this->gradient().chain(scores, d_weights);
+    const auto ds = Shared::ds(parity_);
+    this->store_rows(ds, d_scores);
+    ptx::async_proxy_fence();
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(Shared::ds_barrier());
+
+    // The later dQ comes, the further the warpgroups may drift apart; the earlier, the more of its
+    // own products a warpgroup has to cover dQ's way out.
+    const int down = Config::B_r > kWarpgroupRows ? this->warpgroup() : 0;
+    const int across = this->warpgroup() - down;
+    typename Base::DqPiece dq;
+    if constexpr (!Config::early_dv) Base::issue_update(dv, weights, d_o);
+    if constexpr (Config::late_dq) Base::issue_update(dk, d_scores, q);
+    ptx::mbarrier_wait(Shared::ds_barrier(), parity_);
+    parity_ ^= 1;
+    this->issue_dq(dq, ds, down, across);
+    if constexpr (!Config::late_dq) Base::issue_update(dk, d_scores, q);
+
+    const Step notes = steps_.slot().step();
+    const auto finish_step = [&] {
+      finish<0>(dk.values, dv.values, weights.slices, d_scores.slices);
+      this->release_step();
+    };
+    if constexpr (Config::late_dq) finish_step();
+    finish<Config::late_dq ? 0 : 1>(dq.values);
+    if (last) k_ring_.release();
+    this->add_dq(dq, notes, down, across);
+    if constexpr (!Config::late_dq) finish_step();
+  }
+
+  u32 parity_ = 0;
+};
+
+}  // namespace fa::backward::hopper

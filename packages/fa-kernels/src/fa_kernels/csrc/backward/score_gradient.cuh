@@ -1,0 +1,124 @@
+// From S to P, and from dP to dS. All four are transposed here: rows are keys and columns are
+// queries. P and dS can then feed dV and dK without leaving their lanes.
+#pragma once
+
+#include "backward/schedule.cuh"
+#include "common/score_modifier.cuh"
+
+namespace fa::backward {
+
+// The RowStats of a tile of queries, in shared memory.
+template <int kQueries>
+struct SharedStats {
+  static constexpr int kStrips = kQueries / kFragmentRows;
+  static constexpr int kBytes = kStrips * sizeof(RowStats);
+
+  u32 address;
+
+  // For a lane's column c. Four of them come in one load, which the compiler shares.
+  FA_DEVICE float shift(int c) const { return entry(0, c); }
+  FA_DEVICE float delta(int c) const { return entry(1, c); }
+  FA_DEVICE float reference(int c) const { return entry(2, c); }
+
+  FA_DEVICE bool has_references() const {
+    const u32 strip = address + ptx::lane_index() % kStrips * sizeof(RowStats);
+    return ptx::any_lane(ptx::load_shared<int>(strip + 3 * kFieldBytes));
+  }
+
+ private:
+  static constexpr int kFieldBytes = sizeof(RowStats::shift);
+
+  FA_DEVICE float entry(int field, int c) const {
+    const u32 own = address + ptx::lane_index() % 4 * sizeof(Floats<4>);
+    const u32 four = own + c / 4 * sizeof(RowStats) + field * kFieldBytes;
+    return ptx::load_shared<Floats<4>>(four).values[c % 4];
+  }
+};
+
+// Where a fragment of scores lies.
+struct Place {
+  Sequence sequence;
+  int head, first_query, first_key;
+};
+
+// What a step needs beyond the usual. It is the same in every lane.
+struct Care {
+  bool references, mask;
+};
+
+// One warp's 16 keys against one step's queries.
+template <class Element, class Traits, int kQueries>
+struct ScoreGradient {
+  using Scores = Accumulator<kQueries>;
+  using Modifier = ScoreModifier<Traits>;
+
+  const Problem& problem;
+  SharedStats<kQueries> stats;
+
+  // Returns P, and turns S into the gain by which dP - delta becomes dS, the scale aside.
+  // `place()` gives a Place; it is called only when the keys' positions matter.
+  template <class Where>
+  FA_DEVICE Operand<Element, kQueries> weigh(Scores& scores, Care care, Where place) const {
+    Scores cap_slopes;
+    if constexpr (Modifier::kMakesLogits) make_logits(scores, cap_slopes, place());
+    if (care.references) [[unlikely]]
+      subtract_references(scores);
+    if (care.mask) hide(scores, place());
+
+    const float scale = Modifier::scale_log2(problem);
+    scores.for_each([&](float& score, int, int c) {
+      score = ptx::exp2(ptx::fma(score, scale, -stats.shift(c)));
+    });
+    const Operand<Element, kQueries> weights = to_operand<Element>(scores);
+    if constexpr (Traits::softcap) {
+      scores.for_each([&](float& gain, int r, int c) { gain *= cap_slopes.at(r, c); });
+    }
+    return weights;
+  }
+
+  // Returns dS.
+  FA_DEVICE Operand<Element, kQueries> chain(const Scores& gains, Scores d_weights) const {
+    d_weights.for_each(
+        [&](float& value, int r, int c) { value = gains.at(r, c) * (value - stats.delta(c)); });
+    return to_operand<Element>(d_weights);
+  }
+
+ private:
+  FA_DEVICE void make_logits(Scores& scores, Scores& cap_slopes, const Place& place) const {
+    const float slope = Modifier::alibi_slope(problem, place.sequence.batch, place.head);
+    const Visibility<Traits> visibility{problem, place.sequence};
+    const int ahead = visibility.position(place.first_query + lane_column()) - place.first_key;
+    scores.for_each([&](float& score, int r, int c) {
+      score = Modifier::capped(problem, score);
+      if constexpr (Traits::softcap) {
+        const float tanh = score * ptx::reciprocal(problem.softcap);
+        cap_slopes.at(r, c) = ptx::fma(-tanh, tanh, 1);
+      }
+      if constexpr (Traits::alibi) {
+        const float distance = float(ahead - lane_row(r)) + float(scores.column_offset(c));
+        score = ptx::fma(-slope, ptx::abs(distance), score);
+      }
+    });
+  }
+
+  // A reference is a row's maximum. At such sizes one last bit above it would overflow the weight.
+  FA_DEVICE void subtract_references(Scores& scores) const {
+    scores.for_each([&](float& score, int, int c) {
+      const float reference = stats.reference(c);
+      if (reference != 0) score = -ptx::max(reference - score, 0);
+    });
+  }
+
+  FA_DEVICE void hide(Scores& scores, const Place& place) const {
+    const Visibility<Traits> visibility{problem, place.sequence};
+    PerRow<Range> columns;
+    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+      const int key = place.first_key + lane_row(r);
+      const Range queries = key < place.sequence.seq_k ? visibility.queries_of(key) : Range{};
+      columns[r] = {queries.begin - place.first_query, queries.end - place.first_query};
+    }
+    hide_outside<Traits::causal>(scores, columns);
+  }
+};
+
+}  // namespace fa::backward

@@ -1,0 +1,26 @@
+// TMA without a tensor map (sm_90): one thread moves a run of bytes. Sizes and both addresses are
+// multiples of 16.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fa::ptx {
+
+// Counts the bytes on `barrier` as they land.
+FA_DEVICE void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// Adds floats to global memory, each atomically. It joins a group of stores as tma_store() does.
+FA_DEVICE void bulk_add(float* destination, u32 source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+}  // namespace fa::ptx

@@ -1,0 +1,32 @@
+// Sums in global memory that several blocks add to, and flags that put those blocks in order.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fa::ptx {
+
+// Atomic, with no result to wait for.
+FA_DEVICE void add_global(float* address, const float (&values)[1]) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(values[0]) : "memory");
+}
+
+// Four neighbours, aligned to 16 bytes (sm_90).
+FA_DEVICE void add_global(float* address, const float (&values)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3])
+               : "memory");
+}
+
+// Waits until the flag holds `value`. What its writer did before publish() has then happened.
+FA_DEVICE void await_flag(const int* flag, int value) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  } while (seen != value);
+}
+
+FA_DEVICE void publish(int* flag, int value) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+}  // namespace fa::ptx

@@ -1,0 +1,16 @@
+// Copies of runs of bytes, which happen only at their waits.
+#pragma once
+
+#include "machine/instructions.h"
+
+namespace fa::ptx {
+
+inline void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
+  emulator::bulk_load(destination, source, bytes, barrier);
+}
+
+inline void bulk_add(float* destination, u32 source, int bytes) {
+  emulator::bulk_store(destination, source, bytes, true);
+}
+
+}  // namespace fa::ptx
