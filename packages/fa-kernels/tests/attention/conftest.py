@@ -15,6 +15,7 @@ from fa_configs.defaults import default_config
 from fa_configs.traits import Traits
 from fa_kernels import reference
 from fa_kernels.planning.selection import MAX_PACKED_QUERIES
+from fa_kernels.runtime.cuda import cuda_backend
 
 GPU = pytest.mark.gpu
 FAMILIES = [
@@ -36,8 +37,8 @@ def nan_in_new_tensors():
 
 
 class Harness:
-    def __init__(self, device, forces_portable=False):
-        self.device = device
+    def __init__(self, device, arch, forces_portable=False):
+        self.device, self.arch = device, arch
         self._forces_portable = forces_portable
         torch.manual_seed(0)
 
@@ -139,11 +140,11 @@ class Harness:
 def _harness(place, family):
     if place != "gpu":
         with fa_kernels.emulate(place):
-            yield Harness("cpu")
-    elif family == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+            yield Harness("cpu", place)
+    elif family == "hopper" and cuda_backend(0).arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     else:
-        yield Harness("cuda", forces_portable=family == "portable")
+        yield Harness("cuda", cuda_backend(0).arch, forces_portable=family == "portable")
         torch.cuda.empty_cache()  # other workers share the GPU
 
 

@@ -1,0 +1,126 @@
+"""The operators: opcheck, autograd, torch.compile and autocast."""
+
+import itertools
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fa_kernels
+from fa_configs import DType
+from fa_configs.defaults import default_config
+from fa_kernels import operators
+from fa_kernels.planning.call import Options
+
+
+@pytest.fixture
+def fa(fa_default):
+    torch.compiler.reset()
+    return fa_default
+
+
+def compiled(function):
+    """One graph for all calls. It is traced as for Inductor, whose code generation adds nothing."""
+    fast = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    stances = itertools.chain(["default"], itertools.repeat("fail_on_recompile"))
+
+    def call(*arguments):
+        with torch.compiler.set_stance(next(stances)):
+            return fast(*arguments)
+
+    return call
+
+
+def learnable(tensors):
+    return [tensor.requires_grad_() for tensor in tensors]
+
+
+def test_opcheck_of_the_cache_operator(fa):
+    q, k, v = fa.qkv(2, 40, batch=2)
+    _, new_k, new_v = fa.qkv(2, batch=2)
+    tensors = {"q": q, "k": k, "v": v, "new_k": new_k, "new_v": new_v}
+    tensors["cache_seqlens"] = fa.int32([5, 30])
+    arguments = operators.KV_CACHE.flatten(tensors, Options(num_splits=2))
+    results = torch.library.opcheck(operators.attention_with_kvcache, tuple(arguments))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_one_graph_serves_every_length(fa):
+    config = default_config(fa.arch, DType.BF16, 64)
+
+    def attend(q, k, v, offsets):
+        dense = fa_kernels.flash_attn_func(
+            q, k, v, softmax_scale=q.shape[-1] ** -0.5, config=config
+        )
+        longest = q.shape[1]
+        ragged = fa_kernels.flash_attn_varlen_func(
+            q[0], k[0], v[0], offsets, offsets, longest, longest, causal=True, return_lse=True
+        )
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        sdpa = fa_kernels.scaled_dot_product_attention(*heads_first, enable_gqa=True)
+        return dense, ragged, sdpa, fa_kernels.merge_attention([ragged[0]] * 2, [ragged[1]] * 2)
+
+    fast = compiled(attend)
+    for batch, lengths in [(3, [10, 20, 3, 8]), (5, [100, 50])]:
+        arguments = *fa.qkv(sum(lengths), batch=batch), fa.offsets(lengths)
+        torch.testing.assert_close(fast(*arguments), attend(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("as_tensor", [False, True], ids=["int", "tensor"])
+def test_a_compiled_decoding_step_updates_the_cache(fa, as_tensor):
+    def step(q, caches, new, length):
+        return fa_kernels.flash_attn_with_kvcache(
+            q, *caches, *new, cache_seqlens=length, num_splits=2
+        )
+
+    fast = compiled(step)
+    _, *caches = fa.qkv(1, 40, batch=3)
+    copies = [cache.clone() for cache in caches]
+    for position in (7, 8, 9):
+        q, *new = fa.qkv(1, batch=3)
+        length = fa.int32([position] * 3) if as_tensor else position
+        assert torch.equal(fast(q, caches, new, length), step(q, copies, new, length))
+    torch.testing.assert_close(caches, copies, rtol=0, atol=0)
+
+
+def test_tracers_and_subclasses_see_the_operator(fa):
+    class Marked(torch.Tensor):
+        pass
+
+    q, k, v = fa.qkv(20)
+    graph = make_fx(lambda *tensors: fa_kernels.flash_attn_func(*tensors))(q, k, v)
+    assert torch.equal(graph(k.repeat(1, 1, 2, 1), k, v), fa.dense(k.repeat(1, 1, 2, 1), k, v)[0])
+    assert "fa_kernels.attention" in graph.code
+    assert isinstance(fa_kernels.flash_attn_func(q.as_subclass(Marked), k, v), Marked)
+    assert fa_kernels.flash_attn_func(*(x.to("meta") for x in (q, k, v))).shape == q.shape
+
+
+def test_a_plain_call_skips_the_operator(fa, monkeypatch):
+    monkeypatch.setattr(operators, "attention", None)
+    fa.check_dense(*fa.qkv(20))
+    with torch.no_grad():
+        fa.check_dense(*learnable(fa.qkv(20)))
+
+
+def test_autocast_casts_the_inputs_but_not_a_cache(fa):
+    q, k, v = fa.qkv(3, 40, dtype=torch.float32)
+    caches = k.bfloat16(), v.bfloat16()
+    with torch.autocast(fa.device, dtype=torch.bfloat16):
+        out = fa_kernels.flash_attn_func(q, k, v)
+        fast_out = compiled(fa_kernels.flash_attn_func)(q, k, v)
+        fa.cached(q, *caches, k[:, :1], v[:, :1], cache_seqlens=5, num_splits=2)
+    assert torch.equal(out, fa.dense(q.bfloat16(), k.bfloat16(), v.bfloat16())[0])
+    assert torch.equal(fast_out, out)
+    assert torch.equal(caches[0][:, 5], k[:, 0].bfloat16())
+
+
+def test_caches_run_with_gradients_on_but_refuse_a_backward_pass(fa):
+    q, k, v = fa.qkv(3, 32)
+    q.requires_grad_()
+    out, _ = fa.cached(q, k, v, num_splits=2)
+    with pytest.raises(NotImplementedError, match="KV cache"):
+        out.sum().backward()
+    offsets = fa.offsets([3]), fa.offsets([32])
+    out, _ = fa.ragged(q[0], k, v, *offsets, block_table=fa.int32([[0]]), causal=True)
+    with pytest.raises(NotImplementedError, match="block_table"):
+        out.sum().backward()

@@ -1,0 +1,126 @@
+"""Which launches a call turns into. Nothing runs here."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fa_kernels
+from fa_configs import DType, Workload
+from fa_configs.defaults import default_config
+from fa_configs.identity import find_symbol
+from fa_configs.tuning import TuningKey, write_tuning
+from fa_kernels import warmup
+from fa_kernels.runtime.backend import cpu_backend
+from fa_kernels.tuned import tuning_path
+
+ARCHS = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+
+
+class Recorder:
+    name = "NVIDIA H100 80GB HBM3"
+    sm_count = 132
+
+    def __init__(self, arch):
+        self.arch, self.launches = arch, []
+
+    def prepare(self, launch):
+        self.launches.append(launch)
+        return lambda *tensors: None
+
+
+@contextlib.contextmanager
+def planned(arch="sm_90a"):
+    recorder = Recorder(arch)
+    with cpu_backend(recorder):
+        yield recorder.launches
+
+
+def symbols(launches):
+    return {launch.source.symbol for launch in launches}
+
+
+def empty(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def decode(batch, length, seq_q=1, **options):
+    cache = empty(1, 1, 8, 128).expand(batch, length, -1, -1)
+    fa_kernels.flash_attn_with_kvcache(empty(batch, seq_q, 32, 128), cache, cache, **options)
+
+
+@ARCHS
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_lengths_and_batch_never_change_the_kernel(arch, layout, kv_heads):
+    def tensor(batch, rows, heads):
+        if layout == "bshd":
+            return empty(batch, rows, heads, 64)
+        return empty(batch, heads, rows, 64).transpose(1, 2)
+
+    with planned(arch) as launches:
+        for batch, seq_q, seq_k in itertools.product([1, 3], [1, 4, 300], [1, 4, 999]):
+            kv = tensor(batch, seq_k, kv_heads)
+            fa_kernels.flash_attn_func(tensor(batch, seq_q, 4), kv, kv, window_size=(100, 0))
+    assert len(launches) == 18
+    assert len(symbols(launches)) == 1
+
+
+def test_a_call_like_an_earlier_one_is_not_planned_again():
+    with planned() as launches:
+        for _ in range(3):
+            fa_kernels.flash_attn_func(*(empty(1, 9, 2, 64) for _ in "qkv"))
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "splits"),
+    [(1, 8192, 16), (1, 131072, 16), (4, 8192, 4), (16, 8192, 1), (128, 2048, 1), (1, 100, 1)],
+)
+def test_decoding_splits_only_to_fill_the_sms(batch, length, splits):
+    with planned() as launches:
+        decode(batch, length)
+    assert launches[0].params.schedule.splits == splits
+    assert len(launches) == (2 if splits > 1 else 1)
+    assert find_symbol(launches[0].source.symbol).traits.pack_gqa
+
+
+def test_a_tuned_config_is_used_where_it_applies(tmp_path, monkeypatch):
+    monkeypatch.setenv("FA_TUNING_DIR", str(tmp_path))
+    tuned = replace(default_config("sm_90a", DType.BF16, 128), B_c=48)
+    write_tuning(tuning_path(Recorder.name), {TuningKey.of(tuned, causal=False): tuned})
+    q = empty(1, 9, 2, 128)
+    with planned() as launches:
+        fa_kernels.flash_attn_func(q, q, q)
+        fa_kernels.flash_attn_func(q, q, q, causal=True)
+        decode(1, 16)
+    used = [find_symbol(launch.source.symbol).config == tuned for launch in launches]
+    assert used == [True, False, False]
+
+
+@ARCHS
+def test_precompile_names_the_kernels_that_calls_then_use(arch, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(warmup, "compile_many", lambda sources, _: compiled.extend(sources) or [])
+    options = {"softcap": 30.0, "sinks": torch.zeros(32)}
+    named = fa_kernels.precompile(
+        Workload.standard(4096, 64, heads=32, causal=True),
+        Workload.ragged([5, 9], 64, heads=32, window=(7, 0)),
+        Workload.decoding(1, 4096),
+        arch=arch,
+        softcap=True,
+        sinks=True,
+    )
+    q, offsets = empty(2, 77, 32, 64), torch.zeros(3, dtype=torch.int32)
+    cache, new = empty(1, 99, 8, 128), empty(1, 1, 8, 128)
+    with planned(arch) as launches:
+        fa_kernels.flash_attn_func(q, q, q, causal=True, **options)
+        ragged = (q[0], q[0], q[0], offsets, offsets, 9, 9)
+        fa_kernels.flash_attn_varlen_func(*ragged, window_size=(3, 0), **options)
+        for batch, length, seq_q in [(1, 8192, 1), (512, 64, 1), (1, 999, 200)]:
+            decode(batch, length, seq_q, **options)
+        appending = (empty(1, 1, 32, 128), cache, cache, new, new)
+        fa_kernels.flash_attn_with_kvcache(*appending, cache_seqlens=5, **options)
+    assert symbols(launches) == set(named) == {source.symbol for source in compiled}

@@ -1,0 +1,50 @@
+"""scaled_dot_product_attention against PyTorch's own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fa_kernels import reference, scaled_dot_product_attention
+
+
+def check(fa, *shapes, **options):
+    tensors = [fa.randn(*shape) for shape in shapes]
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = F.scaled_dot_product_attention(*(x.double() for x in tensors), **options)
+    out = scaled_dot_product_attention(*tensors, **options)
+    accuracy = reference.accuracy(out, exact, plain=exact.to(out.dtype))
+    assert accuracy.passed, accuracy
+
+
+@pytest.mark.parametrize(("seq_q", "seq_k"), [(150, 150), (40, 300), (300, 40)])
+def test_the_causal_mask_starts_at_the_top_left(fa_default, seq_q, seq_k):
+    keys = (2, 3, seq_k, 64)
+    check(fa_default, (2, 3, seq_q, 64), keys, keys, is_causal=True, scale=0.1)
+
+
+@pytest.mark.parametrize(
+    ("query", "keys"),
+    [
+        ((), ()),
+        ((3,), (3,)),
+        ((2, 3, 2), (2, 3, 2)),
+        ((2, 3), (1, 1)),
+        ((2, 1), (3,)),
+        ((2, 2), ()),
+    ],
+    ids=str,
+)
+def test_any_rank_and_broadcasting(fa_default, query, keys):
+    check(fa_default, (*query, 9, 64), (*keys, 20, 64), (*keys, 20, 64))
+
+
+def test_grouped_heads_and_narrower_values(fa_default):
+    check(fa_default, (2, 6, 9, 64), (2, 2, 20, 64), (2, 2, 20, 24), enable_gqa=True)
+
+
+def test_autocast_takes_float32(fa_default):
+    tensors = [fa_default.randn(1, 2, 30, 64, dtype=torch.float32) for _ in range(3)]
+    with torch.autocast(fa_default.device, dtype=torch.bfloat16):
+        out = scaled_dot_product_attention(*tensors)
+    assert torch.equal(out, scaled_dot_product_attention(*(x.bfloat16() for x in tensors)))

@@ -1,0 +1,26 @@
+"""What ptxas says of the default kernels. After `nox -s build` they come from the cache."""
+
+import pytest
+
+from fa_configs.architectures import ARCHITECTURES
+from fa_configs.config import HEAD_TILES
+from fa_configs.defaults import default_config
+from fa_configs.enums import DType
+from fa_configs.identity import KernelIdentity
+from fa_configs.traits import Traits
+from fa_kernels.compiler.compile import compile_kernel
+from fa_kernels.planning.sources import source_for
+from fa_profile.ptxas import parse_ptxas_log
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("d_head", HEAD_TILES)
+@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_no_spills_and_no_serialized_wgmma(arch, dtype, d_head, causal):
+    traits = Traits(causal=causal)
+    source = source_for(KernelIdentity(default_config(arch, dtype, d_head, traits), traits))
+    log = compile_kernel(source, arch).log
+    (record,) = parse_ptxas_log(log).kernels
+    assert record.spilled is False, log
+    assert not record.serialized_wgmma, log
