@@ -65,6 +65,12 @@ def test_the_nearest_correct_kernel_passes(launch, case, numbers):
     assert emulation.launches == 1
 
 
+def test_a_flag_that_never_comes_is_a_deadlock(launch):
+    flag, digits = torch.tensor([[9], [0]], dtype=torch.int32)
+    with emulate("sm_80"), pytest.raises(KernelFault, match="waiting for a flag in global memory"):
+        launch("portable.turns", flag, digits, blocks=4)
+
+
 def test_a_report_names_the_kernel_the_thread_and_the_source_lines(launch):
     with emulate("sm_90a", seed=7), pytest.raises(KernelFault) as caught:
         launch("hopper.row_runs", torch.zeros(256))

@@ -42,6 +42,18 @@ def test_mbarrier_phases(hopper_target, run):
     assert out.tolist() == [0] * 128 + [54321] * 128
 
 
+def test_wide_sums_in_global_memory(hopper_target, run):
+    (out,) = run(hopper_target, "hopper.wide_global_sums", torch.ones(32, 4), blocks=5)
+    assert torch.equal(out[:, 0], 1.0 + 5 * torch.arange(THREADS).view(8, 32).sum(0))
+    assert out[:, 1:].tolist() == [[41, 81, 121]] * 32
+
+
+def test_bulk_loads_and_sums(hopper_target, run, whole_numbers):
+    a, b = whole_numbers(2, 200, dtype=torch.float32)
+    _, out = run(hopper_target, "hopper.bulk_sums", a, b, numbers=[4 * 132], blocks=5)
+    assert torch.equal(out, b + 5 * a * (torch.arange(200) < 132))
+
+
 BOXES = [  # the element, the swizzle, and the box from its innermost axis on
     ("bf16", 128, (64, 8, 2, 1, 1)),
     ("fp32", 128, (32, 4, 1, 2, 2)),

@@ -117,3 +117,13 @@ def test_mma(portable_target, run, whole_numbers, dtype):
         portable_target, "portable.warp_product", a, b, torch.zeros(128, 16), numbers=numbers
     )
     torch.testing.assert_close(c, 1 + a.float() @ b.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+def test_sums_in_global_memory(portable_target, run):
+    (out,) = run(portable_target, "portable.global_sums", torch.ones(32), blocks=5)
+    assert torch.equal(out, 1.0 + 5 * THREAD.view(8, 32).sum(0))
+
+
+def test_flags_put_blocks_in_order(portable_target, run):
+    flag, digits = run(portable_target, "portable.turns", ints(1) + 1, ints(1) + 1, blocks=8)
+    assert (flag.item(), digits.item()) == (8, 1234567)

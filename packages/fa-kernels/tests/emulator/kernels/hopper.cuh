@@ -1,6 +1,8 @@
 // The primitives that Hopper added, but for wgmma.
 #include "hopper/row_map.cuh"
+#include "ptx/bulk.cuh"
 #include "ptx/mbarrier.cuh"
+#include "ptx/reduce.cuh"
 
 FA_DEVICE u32 make_barrier(int index, int arrivals) {
   const u32 barrier = shared_base() + 32768 + index * kMbarrierBytes;
@@ -81,6 +83,22 @@ FA_DEVICE void row_runs(const Params& p) {
   for (int panel = 0; panel < tile.kPanels; panel++) {
     reinterpret_cast<const hopper::RowMap&>(p.store_map).store<16>(to, panel, tile.panel(panel));
   }
+  tma_store_commit();
+  tma_store_wait_read<0>();
+}
+
+FA_DEVICE void wide_global_sums(const Params& p) {
+  add_global(reinterpret_cast<float*>(p.a) + 4 * lane_index(), {float(thread_index()), 1, 2, 3});
+}
+
+// Each block adds numbers[0] bytes of a to b.
+FA_DEVICE void bulk_sums(const Params& p) {
+  const u32 full = make_barrier(0, 1), run = shared_base() + 16;
+  if (thread_index() > 0) return;
+  mbarrier_arrive_expecting(full, p.numbers[0]);
+  bulk_load(run, p.a, p.numbers[0], full);
+  mbarrier_wait(full, 0);
+  bulk_add(reinterpret_cast<float*>(p.b), run, p.numbers[0]);
   tma_store_commit();
   tma_store_wait_read<0>();
 }

@@ -2,6 +2,7 @@
 #include "ptx/cp_async.cuh"
 #include "ptx/events.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/reduce.cuh"
 
 FA_DEVICE void indices(const Params& p) {
   const int values[] = {thread_index(), lane_index(), warp_index(), block_index(), block_count()};
@@ -105,4 +106,17 @@ FA_DEVICE void warp_product(const Params& p) {
 FA_DEVICE void events(const Params&) {
   count_event(Event::softmax_guess);
   if (warp_index() < 3) count_event(Event::softmax_miss);
+}
+
+FA_DEVICE void global_sums(const Params& p) {
+  add_global(reinterpret_cast<float*>(p.a) + lane_index(), {float(thread_index())});
+}
+
+// Each block appends its number to the digits in b once the flag in a says that it is its turn.
+FA_DEVICE void turns(const Params& p) {
+  if (thread_index() > 0) return;
+  int* flag = reinterpret_cast<int*>(p.a);
+  await_flag(flag, block_index());
+  put(p.b, 0, get<int>(p.b, 0) * 10 + block_index());
+  publish(flag, block_index() + 1);
 }
