@@ -25,18 +25,22 @@ struct Loop {
   static FA_DEVICE void attend_from(Warp<Config>& warp, int block) {
     FA_NO_UNROLL for (; Final::is_block(warp, block); block = Final::next_block(block)) {
       Scores<Config> scores;
-      Final::score_block(warp, scores, block);
+      Final::await_keys(warp, block);
+      Final::multiply_qk(warp, scores);
       Final::scale_scores(scores, warp.scale);
       Final::follow_maximum(warp, scores);
+      Final::await_values(warp, block);
       Final::add_block(warp, scores);
     }
   }
 
-  // Computes a block's scores, and leaves its V in shared memory. Each tile is fetched when needed.
-  static FA_DEVICE void score_block(Warp<Config>& warp, Scores<Config>& scores, int block) {
+  // Each tile is fetched when it is needed. The barrier that delivers one also frees the other.
+  static FA_DEVICE void await_keys(Warp<Config>& warp, int block) {
     Final::request_block(warp.k_tile, warp.k, block);
     Final::await_tiles();
-    Final::multiply_qk(warp, scores);
+  }
+
+  static FA_DEVICE void await_values(Warp<Config>& warp, int block) {
     Final::request_block(warp.v_tile, warp.v, block);
     Final::await_tiles();
   }

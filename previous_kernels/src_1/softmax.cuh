@@ -35,14 +35,17 @@ struct Softmax {
 
   // Adds a block's weights to the sums, and its weighted values to the output. Four lanes share a
   // row; each sums its own columns, and they meet only in the epilogue.
-  static FA_DEVICE void add_block(Warp<Config>& warp, Scores<Config>& scores) {
+  static FA_DEVICE void add_block(Warp<Config>& warp, const Scores<Config>& scores) {
     Weights<Config> weights;
     FA_UNROLL for (int i = 0; i < warp.kFragments; i++) {
-      scores[i].for_each([&](float& score, int r, int) {
-        score = Final::weight(score, warp.max[i][r], warp.scale);
-        warp.sum[i][r] += score;
-      });
-      weights[i] = to_operand<typename Config::Element>(scores[i]);
+      FA_UNROLL for (int c = 0; c < scores[i].kLaneCols; c += 2) {
+        FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+          const float left = Final::weight(scores[i].at(r, c), warp.max[i][r], warp.scale);
+          const float right = Final::weight(scores[i].at(r, c + 1), warp.max[i][r], warp.scale);
+          weights[i].pair(r, c) = ptx::pack<typename Config::Element>(left, right);
+          warp.sum[i][r] += left + right;
+        }
+      }
     }
     Final::multiply_pv(warp, weights);
   }

@@ -17,13 +17,15 @@ struct Step : src_9::Step<Config, Final> {
   static FA_DEVICE void attend(Warp<Config>& warp) {
     const int block = Final::first_block(warp);
     Scores<Config> scores;
-    Final::score_block(warp, scores, block);
+    Final::await_keys(warp, block);
+    Final::multiply_qk(warp, scores);
     Final::scale_scores(scores, warp.scale);
     FA_UNROLL for (int i = 0; i < warp.kFragments; i++) {
       warp.max[i] = scores[i].row_max();
       warp.sum[i] = {};
       warp.out[i].clear();
     }
+    Final::await_values(warp, block);
     Final::add_block(warp, scores);
     Final::attend_from(warp, Final::next_block(block));
   }

@@ -22,17 +22,17 @@ struct Step : src_2::Step<Config, Final> {
     Previous::load_queries(warp);
   }
 
-  static FA_DEVICE void score_block(Warp<Config>& warp, Scores<Config>& scores, int block) {
-    if constexpr (Config::eager_load_blocks) {
-      Final::await_tiles();  // K is here, and every warp is done with the last V
-      Final::request_block(warp.v_tile, warp.v, block);
-      Final::multiply_qk(warp, scores);
-      Final::await_tiles();  // V is here, and every warp is done with K
-      const int next = Final::next_block(block);
-      if (Final::is_block(warp, next)) Final::request_block(warp.k_tile, warp.k, next);
-    } else {
-      Previous::score_block(warp, scores, block);
-    }
+  static FA_DEVICE void await_keys(Warp<Config>& warp, int block) {
+    if constexpr (!Config::eager_load_blocks) return Previous::await_keys(warp, block);
+    Final::await_tiles();  // K is here, and every warp is done with the last V
+    Final::request_block(warp.v_tile, warp.v, block);
+  }
+
+  static FA_DEVICE void await_values(Warp<Config>& warp, int block) {
+    if constexpr (!Config::eager_load_blocks) return Previous::await_values(warp, block);
+    Final::await_tiles();  // V is here, and every warp is done with K
+    const int next = Final::next_block(block);
+    if (Final::is_block(warp, next)) Final::request_block(warp.k_tile, warp.k, next);
   }
 };
 
