@@ -10,7 +10,7 @@ from invoke import Argument, Collection, Context, Exit, Task
 
 from fa_bench import cli
 
-VERBS = ("bench",)
+VERBS = ("bench", "ladder", "tune", "profile", "ptxas", "sass", "check", "compare", "report")
 RENAMED = {"bench": "time"}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from tqdm import tqdm
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from fa_bench.contenders import our_contender
 from fa_bench.inputs import empty_inputs
 from fa_bench.kernels import Kernel
+from fa_bench.results import label_of
 from fa_configs.architectures import get_architecture
 from fa_configs.enums import Pass
 from fa_configs.identity import KernelIdentity, find_symbol, parse_symbol
@@ -20,6 +22,7 @@ from fa_kernels.planning.plan import Target
 from fa_kernels.runtime.backend import PreparedLaunch, cpu_backend
 from fa_kernels.runtime.launch import Launch
 from fa_profile.ptxas import PtxasLog, PtxasRecord, parse_ptxas_log
+from fa_profile.sass import SassKernel, read_sass
 
 _H100_SM_COUNT = 132
 
@@ -29,18 +32,26 @@ class Build:
     """The attention kernel that does the bulk of a call."""
 
     compiled: CompiledKernel
+    launched: tuple[KernelSource, ...]  # every kernel of the call, this one included
 
-    @property
+    @cached_property
     def identity(self) -> KernelIdentity:
         return parse_symbol(self.compiled.source.symbol)
 
-    @property
+    @cached_property
     def log(self) -> PtxasLog:
         return parse_ptxas_log(self.compiled.log, str(self.compiled.log_path))
 
     @property
     def record(self) -> PtxasRecord:
         return self.log.kernels[0]
+
+    @property
+    def sass(self) -> SassKernel:
+        return read_sass(self.compiled.cubin_path, self.compiled.source.symbol)[0]
+
+    def label(self, name: str) -> str:
+        return label_of(name, str(self.identity.config))
 
 
 Builds = dict[Workload, dict[Kernel, Build]]
@@ -85,7 +96,7 @@ def try_build_all(
                 builds[workload].pop(kernel, None)
                 break
             if find_symbol(result.source.symbol):  # the last one: a backward follows its forward
-                builds[workload][kernel] = Build(result)
+                builds[workload][kernel] = Build(result, tuple(sources))
     return builds, failures
 
 

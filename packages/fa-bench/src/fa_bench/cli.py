@@ -2,14 +2,19 @@
 
 import argparse
 import importlib
+import sys
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from fa_bench import flags
 from fa_bench.nvml import stop_signals_as_interrupts
+from fa_configs.enums import DType
 from fa_configs.workload import STANDARD_SEQ_LENS
-from fa_profile.command import Parser, run_command
+from fa_profile.command import Parser, positive_int, run_command
 from fa_profile.output import add_output_flags
+from fa_profile.ptxas_table import add_ptxas_flags
+from fa_profile.sass_table import add_sass_flags
 
 
 def _time(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +30,124 @@ def _time(parser: argparse.ArgumentParser) -> None:
     add_output_flags(parser)
 
 
-_COMMANDS = (_time,)
+def _run(parser: argparse.ArgumentParser) -> None:
+    """Only launch kernels: the program for ncu or a sanitizer to wrap."""
+    add = parser.add_argument
+    add("seq_len", type=positive_int)
+    add("d_head", type=positive_int)
+    add("--n-runs", type=positive_int, default=1, help="calls of each (default: %(default)s)")
+    add("--ref", action="store_true", help="also PyTorch's FlashAttention-2")
+    add("--ref-v3", action="store_true", help="also FlashAttention-3")
+    flags.add_reference_flags(parser, baseline=False)
+    flags.add_kernel_flags(parser)
+    flags.add_workload_flags(parser)
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    """Profile kernels with ncu, and name what limits each."""
+    flags.add_kernel_flags(parser)
+    flags.add_size_flags(parser, (4096,))
+    flags.add_workload_flags(parser)
+    flags.add_reference_flags(parser)
+    add = parser.add_argument
+    add("--runs", type=positive_int, default=1, help="calls to average (default: %(default)s)")
+    add("--no-sort", action="store_true", help="keep launch order")
+    add("--report", type=Path, metavar="FILE", help="also save an .ncu-rep")
+    flags.add_lock_flag(parser)
+    add_output_flags(parser)
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    """Search a config set, and save the winners for this GPU."""
+    flags.add_kernel_flags(parser, versions=False, default="this GPU's search set")
+    flags.add_size_flags(parser, (1024, 4096, 16384))
+    flags.add_workload_flags(parser)
+    flags.add_timing_flags(parser)
+    add = parser.add_argument
+    add("--max-spill-bytes", type=flags.count, default=0, help="prune above this (default: 0)")
+    add("--timeout", type=positive_int, default=30, help="seconds that make a hang (default: 30)")
+    add("--restart", action="store_true", help="discard an interrupted search")
+    add("--dry-run", action="store_true", help="leave the tuning file as it is")
+    flags.add_arch_flag(parser)
+    add_output_flags(parser)
+
+
+def _compare(parser: argparse.ArgumentParser) -> None:
+    """Say which rows of result file B are faster or slower than in A; exit 1 on a regression."""
+    add = parser.add_argument
+    add("a", type=Path, metavar="A", help="the earlier result file")
+    add("b", type=Path, metavar="B", help="the later one")
+    add("--baseline", metavar="TEXT", help="compare times as ratios to this row's, such as cudnn")
+    add(
+        "--threshold",
+        type=flags.percent,
+        metavar="PERCENT",
+        help="the least change that counts (default: 3, or 1 with --baseline)",
+    )
+    add_output_flags(parser)
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    """Turn result files into charts and one self-contained HTML page."""
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="result files")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("report", "report.html"),
+        metavar="FILE",
+        help="the page; the charts go beside it (default: %(default)s)",
+    )
+
+
+def _ladder(parser: argparse.ArgumentParser) -> None:
+    """Check and time every step of the ladder, and show what each changes."""
+    add = parser.add_argument
+    add("--version", default="all", help="steps, as a list (default: all)")
+    add("--kernels", action="append", default=[], metavar="NAME", help="more rivals for best")
+    add("--dtype", type=flags.one(DType.parse), default=DType.FP16, help="fp16 (default) or bf16")
+    add("--seq-len", type=positive_int, default=4096, help="default: %(default)s")
+    add("--chart", type=Path, metavar="FILE", help="draw the chart, as a PNG")
+    add("--times-only", action="store_true", help="skip the emulator and the disassembler")
+    flags.add_timing_flags(parser)
+    flags.add_reference_flags(parser)
+    flags.add_arch_flag(parser)
+    flags.add_save_flag(parser)
+    add_output_flags(parser)
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    """Verify kernels against float64, on the GPU or else in the emulator."""
+    _add_build_flags(parser, (384, 333))
+    parser.add_argument(
+        "--sanitizer",
+        choices=("memcheck", "racecheck", "synccheck", "none"),
+        default="none",
+        help="run under compute-sanitizer: memcheck, racecheck or synccheck",
+    )
+    add_output_flags(parser)
+
+
+def _ptxas(parser: argparse.ArgumentParser) -> None:
+    """Registers and spills of our kernels, from the cache."""
+    _add_build_flags(parser, (4096,))
+    add_ptxas_flags(parser)
+
+
+def _sass(parser: argparse.ArgumentParser) -> None:
+    """Opcode counts or listings of our kernels, or the difference between two."""
+    _add_build_flags(parser, (4096,))
+    parser.add_argument("--diff", action="store_true", help="compare the two chosen kernels")
+    add_sass_flags(parser)
+
+
+def _add_build_flags(parser: argparse.ArgumentParser, seq_lens: Sequence[int]) -> None:
+    flags.add_kernel_flags(parser)
+    flags.add_size_flags(parser, seq_lens)
+    flags.add_workload_flags(parser)
+    flags.add_arch_flag(parser)
+
+
+_COMMANDS = (_time, _ladder, _tune, _profile, _run, _check, _ptxas, _sass, _compare, _report)
 
 
 def build_parser() -> Parser:
@@ -46,5 +168,7 @@ def _dispatch(name: str, arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 if a check failed, 2 on an error, 130 if interrupted."""
+    parser = build_parser()
+    parser.set_defaults(argv=list(sys.argv[1:] if argv is None else argv))  # to run it again
     with stop_signals_as_interrupts():
-        return run_command(build_parser(), argv, errors=(ValueError, RuntimeError))
+        return run_command(parser, argv, errors=(ValueError, RuntimeError))

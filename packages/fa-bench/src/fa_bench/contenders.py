@@ -14,6 +14,8 @@ from fa_bench.inputs import Inputs
 from fa_bench.kernels import Kernel, is_plain
 from fa_bench.results import Role
 from fa_configs.enums import Pass
+from fa_kernels import operators
+from fa_kernels.planning.call import Options
 
 Forward = Callable[[], Tensor]
 Call = Callable[[], tuple[Tensor, ...]]  # gives (out,), or (dq, dk, dv) if there is a backward
@@ -75,27 +77,21 @@ def _bind_kernel(kernel: Kernel, inputs: Inputs) -> Call:
 
 
 def _bind_backward_config(kernel: Kernel, inputs: Inputs) -> Call:
-    """Autograd takes no backward config, so this calls what autograd would."""
-    from fa_kernels.planning.backward import attention_backward
-
+    """The public functions take forward configs only, so this makes the call that autograd does."""
     workload = inputs.workload
-    left, right = workload.window[0], 0 if workload.causal else workload.window[1]
-    forward = torch.no_grad()(flash_forward(fa_kernels, inputs, return_lse=True))
+    tensors = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "d_o": inputs.d_out}
+    tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), inputs.cu_seqlens)
+    given = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
+    longest = workload.seq_k if workload.lengths else 0
+    options = Options(
+        None, workload.causal, *workload.window, config=kernel.config, max_seqlen_k=longest
+    )
+    forward: Any = torch.no_grad()(flash_forward(fa_kernels, inputs, return_lse=True))
     saved = forward() if workload.pass_ is Pass.BACKWARD else None
 
     def call() -> tuple[Tensor, ...]:
-        assert inputs.d_out is not None
-        out, lse = forward() if saved is None else saved
-        q, k, v = (x.detach() for x in (inputs.q, inputs.k, inputs.v))
-        gradients = attention_backward(
-            *(inputs.d_out, None, q, k, v, out, lse),
-            scale=workload.d_head**-0.5,
-            window_left=left if left >= 0 else None,
-            window_right=right if right >= 0 else None,
-            cu_seqlens_q=inputs.cu_seqlens,
-            cu_seqlens_k=inputs.cu_seqlens,
-            config=kernel.config,
-        )
-        return tuple(gradients[:3])
+        out, lse = saved or forward()
+        arguments = operators.BACKWARD.flatten(given | {"o": out, "lse": lse}, options)
+        return tuple(operators.attention_backward(*arguments)[:3])
 
     return call

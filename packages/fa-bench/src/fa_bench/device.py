@@ -4,8 +4,8 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from fa_kernels.planning.plan import Target
 from fa_kernels.runtime.cuda import cuda_backend
 from fa_profile.command import CommandError
 
+MARKER_KERNEL = "spin_kernel"
 REST_S = 0.015
 BURST_MS = 25  # a sustained sample runs this long untimed, then this long timed
 _FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
@@ -35,7 +36,6 @@ class Gpu:
         self.target = Target(backend.arch, backend.name, backend.sm_count)
         self.memory_bytes: int = properties.total_memory
         self.monitor = Monitor(f"GPU-{properties.uuid}")
-        self._flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=self.device)
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
@@ -72,9 +72,21 @@ class Gpu:
             milliseconds = self._time(replay, untimed=count, timed=count)
         return Sample(milliseconds, self.monitor.sm_clock_mhz(), self.monitor.throttle_reasons())
 
-    def profiled(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def profiled(self) -> Iterator[None]:
         """ncu, when started with `--profile-from-start off`, sees only this block's launches."""
-        return torch.cuda.profiler.profile()
+        self.synchronize()
+        with torch.cuda.profiler.profile():
+            yield
+            self.synchronize()
+
+    def mark(self) -> None:
+        """Launches MARKER_KERNEL, which does nothing."""
+        torch.cuda._sleep(1)
+
+    @cached_property
+    def _flush(self) -> Tensor:
+        return torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=self.device)
 
     def _time(self, replay: Replay, untimed: int, timed: int) -> float:
         torch.cuda._sleep(_HEAD_START_CYCLES)

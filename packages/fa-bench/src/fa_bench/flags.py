@@ -23,16 +23,21 @@ MAX_WORKLOADS = 10_000
 DECODE_SHAPES = ((1, 8192), (1, 131072), (16, 8192), (128, 2048))  # batch, cache length
 
 
-def list_of(read: Callable[[str], T]) -> Callable[[str], list[T]]:
-    """An argparse `type` for a comma-separated list."""
+def one(read: Callable[[str], T]) -> Callable[[str], T]:
+    """An argparse `type` that keeps the message of `read`'s error."""
 
-    def read_list(text: str) -> list[T]:
+    def read_one(text: str) -> T:
         try:
-            return [read(item.strip()) for item in text.split(",")]
+            return read(text.strip())
         except ValueError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return read_list
+    return read_one
+
+
+def list_of(read: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """An argparse `type` for a comma-separated list."""
+    return lambda text: [one(read)(item) for item in text.split(",")]
 
 
 def words(meanings: dict[str, T]) -> Callable[[str], list[T]]:
@@ -50,6 +55,12 @@ def count(text: str) -> int:
     return 0 if text == "0" else positive_int(text)
 
 
+def percent(text: str) -> float:
+    if not 0 <= (value := one(float)(text.removesuffix("%"))) <= 100:
+        raise argparse.ArgumentTypeError(f"expected a percentage from 0 to 100, not {text!r}")
+    return value
+
+
 def _window(text: str) -> tuple[int, int]:
     left, *right = list_of(lambda bound: -1 if bound == "-1" else count(bound))(text)
     if len(right) > 1:
@@ -57,14 +68,16 @@ def _window(text: str) -> tuple[int, int]:
     return left, right[0] if right else 0
 
 
-def add_kernel_flags(parser: argparse.ArgumentParser, versions: bool = True) -> None:
+def add_kernel_flags(
+    parser: argparse.ArgumentParser, versions: bool = True, default: str = "the library's choice"
+) -> None:
     parser.add_argument(
         "--kernels",
         action="append",
         default=[],
         metavar="NAME",
         help="a config's name, a set (tune, prog, prog_all, hopper, backward, all) or a tile "
-        "shape such as 128,64; repeat it for more (default: $KERNELS, else the library's choice)",
+        f"shape such as 128,64; repeat it for more (default: $KERNELS, else {default})",
     )
     if versions:
         parser.add_argument("--version", help="steps of the ladder: src_15, a list, or all")
@@ -140,15 +153,16 @@ def add_lock_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_reference_flags(parser: argparse.ArgumentParser) -> None:
+def add_reference_flags(parser: argparse.ArgumentParser, baseline: bool = True) -> None:
     parser.add_argument(
         "--references",
         type=words({key: key for key in (*REFERENCE_NAMES, "none")}),
-        help=f"any of {', '.join(REFERENCE_NAMES)}, or none (default: those that are installed)",
+        help=f"any of {', '.join(REFERENCE_NAMES)}, or none",
     )
-    parser.add_argument(
-        "--baseline", metavar="TEXT", help="part of its name (default: FlashAttention-2)"
-    )
+    if baseline:
+        parser.add_argument(
+            "--baseline", metavar="TEXT", help="part of its name (default: FlashAttention-2)"
+        )
 
 
 def add_save_flag(parser: argparse.ArgumentParser) -> None:

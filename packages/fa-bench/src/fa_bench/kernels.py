@@ -1,5 +1,6 @@
 """Which of our kernels a command runs on a workload."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,18 +29,25 @@ class Kernel:
             return self.version
         return f"{self.version} {self.config}"
 
+    @property
+    def whole_tiles(self) -> int | None:
+        """What lengths must be a multiple of, for a step that takes only whole tiles."""
+        if self.config and self.version and get_step(self.version).is_previous_kernel:
+            return math.lcm(self.config.B_r, self.config.B_c)
+        return None
+
     def refusal(self, workload: Workload, arch: str) -> str | None:
         """Why it cannot run the workload; None if nothing is known against it."""
         if self.config is None:
             return None
         broken = self.config.broken_rules(arch)
-        if workload.decode:
-            broken.append("decoding picks its own config")
         if self.version is not None:
             step = get_step(self.version)
             broken += step.broken_rules(self.config)
             if step.is_previous_kernel and not is_plain(workload):
                 broken.append("this step runs only the unmasked forward pass of a dense batch")
+        if self.whole_tiles and workload.seq_k % self.whole_tiles:
+            broken.append(f"seq_len must be a multiple of {self.whole_tiles}, not {workload.seq_k}")
         return f"{self.name} is refused: {'; '.join(broken)}" if broken else None
 
 

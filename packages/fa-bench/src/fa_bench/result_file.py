@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,15 +19,14 @@ MAX_SIZE = 1 << 40  # of a batch, a length or a head count
 _TIME_RANGE_MS = (1e-9, 1e9)
 
 
-def dump_results(results: Results, extra: Mapping[str, object] | None = None) -> str:
-    """One measurement a line, so that two files diff well. Readers ignore `extra` keys."""
+def dump_results(results: Results) -> str:
+    """One measurement a line, so that two files diff well."""
     head = {
         "format": FORMAT,
         "version": FORMAT_VERSION,
         "complete": results.complete,
         "environment": results.environment,
         "failures": results.failures,
-        **(extra or {}),
     }
     records = [
         _record(each) | figures(each, race)
@@ -41,16 +39,17 @@ def dump_results(results: Results, extra: Mapping[str, object] | None = None) ->
     return f'{opening},\n  "measurements": [\n{lines}\n  ]\n}}\n'
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """A reader, or a run that is killed, finds all of the old file or all of the new."""
+    data = content.encode() if isinstance(content, str) else content
     if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(data)
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -170,6 +169,6 @@ def _get(record: Any, key: str, *kinds: type | None) -> Any:
         raise ValueError(f'"{key}" is missing')
     if value is not None and type(value) not in kinds:
         raise ValueError(f'"{key}" has the wrong type: {json.dumps(value)[:50]}')
-    if type(value) in (int, float) and not abs(value) < math.ldexp(1, 1000):
+    if isinstance(value, int | float) and not abs(value) < math.ldexp(1, 1000):
         raise ValueError(f'"{key}" must be a finite number')
     return value

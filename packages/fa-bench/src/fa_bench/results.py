@@ -1,8 +1,11 @@
 """What a benchmark measured."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
+from typing import Protocol, TypeVar
 
 from fa_configs.workload import Workload
 
@@ -46,14 +49,13 @@ class Measurement:
 
     @property
     def label(self) -> str:
-        known = self.config is None or self.config in self.name
-        return self.name if known else f"{self.name} {self.config}"
+        return label_of(self.name, self.config)
 
     @property
     def times_ms(self) -> list[float]:
         return [sample.ms for sample in self.samples]
 
-    @property
+    @cached_property
     def median_ms(self) -> float:
         return statistics.median(self.times_ms)
 
@@ -79,10 +81,14 @@ class Race:
     entries: tuple[Measurement, ...]
     control: Measurement | None
 
-    @property
+    @cached_property
     def baseline(self) -> Measurement:
         name = self.control.name if self.control else None
         return next((each for each in self.entries if each.name == name), self.entries[0])
+
+    def relative_pct(self, measurement: Measurement) -> float:
+        """Its speed in percent of the baseline's."""
+        return 100 * self.baseline.median_ms / measurement.median_ms
 
     @property
     def noise(self) -> float | None:
@@ -111,3 +117,24 @@ class Results:
             if entries := (*references, *sorted(kernels, key=lambda each: each.median_ms)):
                 races.append(Race(entries, control))
         return races
+
+
+def label_of(name: str, config: str | None) -> str:
+    """A contender's name, followed by its config unless the name spells that."""
+    return name if config is None or config in name else f"{name} {config}"
+
+
+class _HasName(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Named = TypeVar("Named", bound=_HasName)
+
+
+def find_named(items: Sequence[Named], text: str | None) -> Named | None:
+    """The one that `text` names, else the first with `text` in its name, in any case."""
+    wanted = (text or "").lower()
+    matches = [each for each in items if wanted in each.name.lower()]
+    exact = [each for each in matches if wanted == each.name.lower()]
+    return next(iter(exact + matches), None)

@@ -42,7 +42,7 @@ def figures(measurement: Measurement, race: Race) -> dict[str, object]:
         "min_ms": min(times),
         "max_ms": max(times),
         "stddev_ms": statistics.stdev(times) if len(times) > 1 else None,
-        "relative_pct": 100 * race.baseline.median_ms / measurement.median_ms,
+        "relative_pct": race.relative_pct(measurement),
         "attn_tflops": measurement.tflops,
         "gb_per_s": measurement.gb_per_s,
     }
@@ -109,11 +109,11 @@ def write_summary(results: Results, file: TextIO) -> None:
         print(printable(line), file=file)
 
 
-def notes(results: Results) -> list[str]:
+def notes(results: Results, relative: str = "Relative Performance") -> list[str]:
     """What a reader must know to trust the figures."""
     races = results.races()
     baselines = " or ".join(dict.fromkeys(race.baseline.name for race in races))
-    lines = [f"Relative Performance is the speed in percent of {baselines}, by medians.", FLOP_NOTE]
+    lines = [f"{relative} is the speed in percent of {baselines}, by medians.", FLOP_NOTE]
     if noises := [race.noise for race in races if race.noise is not None]:
         lines.append(
             f"Noise control: the baseline, entered twice, differs from itself by "
@@ -127,7 +127,9 @@ def notes(results: Results) -> list[str]:
     lines.append(", ".join([str(known.get("gpu", "Unknown GPU")), *shown]) + ".")
     if not results.complete:
         lines.append("The run did not finish: these are the races that it got to.")
-    return lines + results.failures
+    if results.failures:
+        lines.append(f"Wrong, and so not timed: {len(results.failures)} of our kernels' entries.")
+    return lines
 
 
 def _throttling(measurements: Sequence[Measurement]) -> list[str]:

@@ -5,7 +5,8 @@ import random
 import statistics
 import time
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tqdm import tqdm
@@ -16,11 +17,13 @@ from fa_bench.contenders import Call, Contender, our_contender
 from fa_bench.device import Gpu, Replay
 from fa_bench.inputs import Inputs, random_inputs
 from fa_bench.references import references_for
-from fa_bench.results import Measurement, Regime, Results, Role, Sample
+from fa_bench.results import Measurement, Regime, Results, Role, Sample, find_named
 from fa_configs.workload import Workload
 from fa_profile.command import CommandError, warn
 
 HOST_TIME_CALLS = 31
+
+Fields = dict[Workload, list[Contender]]
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,8 @@ class WrongResult(Exception):
 def time_kernels(gpu: Gpu, builds: Builds, settings: Settings, results: Results) -> None:
     """Adds to `results` as it goes, so that an interrupt leaves what was measured."""
     left_out: dict[str, list[Workload]] = {}
-    fields = {
-        workload: references_for(workload, settings.references)
-        + [our_contender(kernel, str(build.identity.config)) for kernel, build in built.items()]
-        for workload, built in builds.items()
-    }
-    named = (find_baseline(field, settings.baseline) is not None for field in fields.values())
-    if settings.baseline and not any(named):
-        known = "; ".join(dict.fromkeys(c.name for field in fields.values() for c in field))
-        raise CommandError(f"--baseline {settings.baseline!r} is in none of: {known[:1000]}")
+    fields = fields_of(builds, settings.references)
+    check_baseline(fields, settings.baseline)
     try:
         for workload, field in tqdm(fields.items(), "timing", leave=False, disable=None):
             for reason in _time_workload(gpu, workload, field, settings, results):
@@ -80,12 +76,19 @@ def check_fits(workloads: Iterable[Workload], gpu: Gpu) -> None:
             )
 
 
-def find_baseline(contenders: Sequence[Contender], text: str | None) -> Contender | None:
-    """The one that `text` names, else the first with `text` in its name, in any case."""
-    wanted = (text or "").lower()
-    matches = [each for each in contenders if wanted in each.name.lower()]
-    exact = [each for each in matches if wanted == each.name.lower()]
-    return next(iter(exact + matches), None)
+def fields_of(builds: Builds, references: Collection[str] | None) -> Fields:
+    return {
+        workload: references_for(workload, references)
+        + [our_contender(kernel, str(build.identity.config)) for kernel, build in built.items()]
+        for workload, built in builds.items()
+    }
+
+
+def check_baseline(fields: Fields, text: str | None) -> None:
+    everyone = [contender for field in fields.values() for contender in field]
+    if text and not find_named(everyone, text):
+        known = "; ".join(dict.fromkeys(contender.name for contender in everyone))
+        raise CommandError(f"--baseline {text!r} is in none of these names: {known[:1000]}")
 
 
 def enter(gpu: Gpu, contender: Contender, inputs: Inputs, checker: Checker) -> Entrant:
@@ -110,9 +113,20 @@ def race(
     workload: Workload,
     settings: Settings,
     measurements: list[Measurement],
+    announce: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """Appends a measurement per entrant, control and regime; on an interrupt, of whole rounds."""
-    baseline = find_baseline([each.contender for each in entrants], settings.baseline)
+    """Appends a measurement per entrant, control and regime; on an interrupt, of whole rounds.
+
+    `announce` hears each contender's name before it runs.
+    """
+    if not entrants:
+        return
+
+    def sample(entrant: Entrant, regime: Regime) -> Sample:
+        announce(entrant.contender.name)
+        return gpu.sample(entrant.replay, regime)
+
+    baseline = find_named([each.contender for each in entrants], settings.baseline)
     twice = next((each for each in entrants if each.contender is baseline), entrants[0])
     field = [*entrants, replace(twice, contender=replace(twice.contender, role=Role.CONTROL))]
     for regime in settings.regimes:
@@ -121,7 +135,7 @@ def race(
             count = settings.warmups + settings.repeats
             for _ in tqdm(range(count), regime.value, leave=False, disable=None, delay=2):
                 order = random.sample(range(len(field)), len(field))
-                rounds.append({place: gpu.sample(field[place].replay, regime) for place in order})
+                rounds.append({place: sample(field[place], regime) for place in order})
         finally:
             for place, entrant in enumerate(field):
                 if samples := tuple(each[place] for each in rounds[settings.warmups :]):
@@ -141,8 +155,7 @@ def _time_workload(
     entrants, left_out = [], []
     for contender in field:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # SDPA lists every back end that it did not use
+            with quietly():
                 entrants.append(enter(gpu, contender, inputs, checker))
         except Exception as error:  # another library may raise anything
             cause = first_line(error)
@@ -152,12 +165,11 @@ def _time_workload(
                 results.failures.append(f"{contender.name} is wrong on {workload}: {cause}")
             else:
                 raise CommandError(f"{contender.name} failed on {workload}: {cause}") from error
-    if settings.baseline and not find_baseline([e.contender for e in entrants], settings.baseline):
+    if settings.baseline and not find_named([e.contender for e in entrants], settings.baseline):
         left_out.append(f"--baseline {settings.baseline} did not run, so another row stands in")
     if settings.host_time:
         entrants = [replace(each, host_us=_host_us(gpu, each)) for each in entrants]
-    if entrants:
-        race(gpu, entrants, workload, settings, results.measurements)
+    race(gpu, entrants, workload, settings, results.measurements)
     return left_out
 
 
@@ -180,6 +192,14 @@ def _is_alive(gpu: Gpu) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """SDPA warns of every back end that it did not use."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def first_line(error: Exception) -> str:

@@ -1,19 +1,15 @@
 """What can be known about a kernel without a GPU: its resources, and its error when emulated."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
-import torch
-from tqdm import tqdm
-
-import fa_kernels
-from fa_bench.accuracy import Checker
-from fa_bench.building import Build, Builds
-from fa_bench.contenders import our_contender
-from fa_bench.inputs import random_inputs
+from fa_bench.building import Build, Builds, build_all
+from fa_bench.checking import Outcomes, check_in_emulator
 from fa_bench.kernels import Kernel
 from fa_bench.summary import case_of
+from fa_bench.timing import first_line
 from fa_configs.workload import Workload
-from fa_kernels.reference import Accuracy
+from fa_kernels.planning.plan import Target
+from fa_profile.command import warn
 from fa_profile.output import Column, Row
 
 EMULATED_LENGTH = 256
@@ -33,27 +29,59 @@ UNTIMED_COLUMNS = (
     Column("attn_gflop", "Attn GFLOP", ",.1f"),
     Column("error", "Emulator error", ".1e"),
     Column("allowed_error", "Allowed", ".1e"),
-    Column("accurate", "Accurate"),
+    Column("problem", "Problem", only=("csv", "json")),
 )
 
 
 def resources(build: Build) -> dict[str, object]:
-    record = build.record
     return {
-        "registers": record.used_registers,
-        "spill_bytes": record.spill_stores,
+        "registers": build.record.used_registers,
+        "spill_bytes": build.record.spill_stores,
         "shared_bytes": build.compiled.source.shared_bytes,
     }
 
 
-def label_of(kernel: Kernel, build: Build) -> str:
-    config = str(build.identity.config)
-    return kernel.name if config in kernel.name else f"{kernel.name} {config}"
+def untimed_rows(builds: Builds, target: Target) -> list[Row]:
+    outcomes = emulate_small(builds, target)
+    return [
+        {
+            "label": build.label(kernel.name),
+            "case": case_of(workload),
+            "d_head": workload.d_head,
+            "seq_len": workload.seq_k,
+            "arch": target.arch,
+            "attn_gflop": workload.matmul_flop / 1e9,
+            **resources(build),
+            **(asdict(outcomes[workload, kernel]) if outcomes else {}),
+        }
+        for workload, built in builds.items()
+        for kernel, build in built.items()
+    ]
 
 
-def shrunk(workload: Workload) -> Workload:
-    """The same kind of workload at a size that the emulator runs in about a second."""
+def emulate_small(builds: Builds, target: Target) -> Outcomes:
+    """Each kernel's outcome on a small workload of the same kind; none if there is no emulator."""
+    small: dict[Workload, dict[Kernel, None]] = {}
+    for workload, built in builds.items():
+        for kernel in built:
+            small.setdefault(_shrunk(workload, kernel), {})[kernel] = None
+    small_builds = build_all({each: list(kernels) for each, kernels in small.items()}, target)
+    try:
+        outcomes = check_in_emulator(small_builds, target.arch)
+    except RuntimeError as error:
+        warn(f"nothing is emulated: {first_line(error)}")
+        return {}
+    return {
+        (workload, kernel): outcomes[_shrunk(workload, kernel), kernel]
+        for workload, built in builds.items()
+        for kernel in built
+    }
+
+
+def _shrunk(workload: Workload, kernel: Kernel) -> Workload:
     length = min(workload.seq_k, EMULATED_LENGTH)
+    if kernel.whole_tiles:
+        length += -length % kernel.whole_tiles
     lengths = (length, length // 3) if workload.lengths else None
     return replace(
         workload,
@@ -65,32 +93,3 @@ def shrunk(workload: Workload) -> Workload:
         lengths=lengths,
         window=(min(workload.window[0], length // 2), min(workload.window[1], length // 2)),
     )
-
-
-def emulated_accuracy(kernel: Kernel, workload: Workload, arch: str) -> Accuracy:
-    inputs = random_inputs(workload, torch.device("cpu"))
-    with fa_kernels.emulate(arch):
-        results = our_contender(kernel).bind(inputs)()
-    return Checker(inputs, every_head=True).check(results)
-
-
-def untimed_rows(builds: Builds, arch: str) -> list[Row]:
-    small = dict.fromkeys((kernel, shrunk(w)) for w, built in builds.items() for kernel in built)
-    progress = tqdm(small, "emulating", leave=False, disable=None, unit="kernel")
-    accuracies = {case: emulated_accuracy(*case, arch) for case in progress}
-    return [
-        {
-            "label": label_of(kernel, build),
-            "case": case_of(workload),
-            "d_head": workload.d_head,
-            "seq_len": workload.seq_k,
-            "arch": arch,
-            "attn_gflop": workload.matmul_flop / 1e9,
-            **resources(build),
-            "error": (accuracy := accuracies[kernel, shrunk(workload)]).error,
-            "allowed_error": accuracy.allowed_error,
-            "accurate": accuracy.passed,
-        }
-        for workload, built in builds.items()
-        for kernel, build in built.items()
-    ]

@@ -82,13 +82,13 @@ def _write_table(columns: Sequence[Column], rows: Iterable[Row], file: TextIO) -
         is_text = any(isinstance(row.get(column.key), str | tuple) for row in shown)
         table.align[column.title] = "l" if is_text else "r"
     for row in shown:
-        table.add_row([_table_cell(row.get(column.key), column.spec) for column in columns])
+        table.add_row([table_cell(row.get(column.key), column.spec) for column in columns])
     print(table, file=file)
     if next(remaining, None) is not None:
         print(f"Only the first {MAX_TABLE_ROWS} rows; --csv and --json give all.", file=file)
 
 
-def _table_cell(value: object, spec: str) -> str:
+def table_cell(value: object, spec: str) -> str:
     if value is None:
         return "n/a"
     if isinstance(value, bool):

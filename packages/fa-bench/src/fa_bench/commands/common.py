@@ -1,16 +1,14 @@
-"""Steps that several subcommands take."""
+"""Steps that the commands that run or compile kernels share."""
 
 import argparse
-import os
-import sys
-from pathlib import Path
 
-from fa_bench import device
-from fa_bench.building import absent_gpu
+from fa_bench import device, flags
+from fa_bench.building import Build, absent_gpu, build_all
+from fa_bench.commands.reporting import check_writable, note
 from fa_bench.timing import Settings
 from fa_configs.architectures import HOPPER
 from fa_kernels.planning.plan import Target
-from fa_profile.command import CommandError, printable
+from fa_profile.command import warn
 
 
 def uses_gpu(arguments: argparse.Namespace) -> bool:
@@ -36,18 +34,16 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     )
 
 
-def check_writable(*paths: Path | None) -> None:
-    """Refuses a bad destination before the measuring, not after it."""
-    given = [path for path in paths if path is not None]
-    for path in given:
-        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-        if path.is_dir():
-            raise CommandError(f"{path} is a folder; name a file")
-        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
-            raise CommandError(f"cannot write {path}, because of {nearest}")
-    if len({path.resolve() for path in given}) < len(given):
-        raise CommandError("two outputs name the same file")
+def chosen_builds(arguments: argparse.Namespace) -> list[Build]:
+    """Each kernel that the flags choose, once: from the cache, or compiled into it."""
+    check_writable(arguments.output)
+    target = target_of(arguments)
+    builds = build_all(flags.chosen_kernels(arguments, target.arch), target)
+    return list({b.compiled: b for built in builds.values() for b in built.values()}.values())
 
 
-def note(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+def note_no_gpu(arguments: argparse.Namespace) -> None:
+    cause = "--arch uses no GPU" if arguments.arch else "No CUDA GPU was found"
+    note(f"{cause}, so nothing is timed. This is what can be known without one.")
+    if unused := [flag for flag in ("save", "chart") if getattr(arguments, flag, None)]:
+        warn(f"there are no times to write for --{' and --'.join(unused)}")

@@ -5,14 +5,15 @@ import sys
 
 from fa_bench import device, flags
 from fa_bench.building import build_all
-from fa_bench.commands.common import check_writable, note, settings_of, target_of, uses_gpu
+from fa_bench.commands.common import note_no_gpu, settings_of, target_of, uses_gpu
+from fa_bench.commands.reporting import check_writable, note
 from fa_bench.environment import describe_environment
 from fa_bench.result_file import dump_results, write_atomically
 from fa_bench.results import Results
 from fa_bench.tables import time_table, write_summary
 from fa_bench.timing import check_fits, time_kernels
 from fa_bench.untimed import UNTIMED_COLUMNS, untimed_rows
-from fa_profile.command import EXIT_CHECK_FAILED, warn
+from fa_profile.command import EXIT_CHECK_FAILED
 from fa_profile.output import emit, open_output, write_rows
 
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         if results.measurements:
             _write(results, arguments)
         for failure in results.failures:
-            note(f"not timed: {failure}")
+            note(failure)
     return EXIT_CHECK_FAILED if results.failures else 0
 
 
@@ -50,10 +51,14 @@ def _write(results: Results, arguments: argparse.Namespace) -> None:
 def _run_without_gpu(arguments: argparse.Namespace) -> int:
     target = target_of(arguments)
     selection = flags.chosen_kernels(arguments, target.arch)
-    cause = "--arch uses no GPU" if arguments.arch else "No CUDA GPU was found"
-    note(f"{cause}, so nothing is timed. This is what the compiler and the emulator can tell.")
-    if arguments.save:
-        warn(f"there are no times to save to {arguments.save}")
-    rows = untimed_rows(build_all(selection, target), target.arch)
+    note_no_gpu(arguments)
+    rows = untimed_rows(build_all(selection, target), target)
     emit(UNTIMED_COLUMNS, rows, arguments)
-    return EXIT_CHECK_FAILED if any(row["accurate"] is False for row in rows) else 0
+    problems = dict.fromkeys(
+        f"{row['label']} is wrong on {row['case']}: {row['problem']}"
+        for row in rows
+        if row.get("problem")
+    )
+    for problem in problems:
+        note(problem)
+    return EXIT_CHECK_FAILED if problems else 0

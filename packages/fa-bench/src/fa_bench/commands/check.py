@@ -1,0 +1,107 @@
+"""`fa-bench check`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from fa_bench import device, flags
+from fa_bench.building import Builds, build_all
+from fa_bench.checking import check_in_emulator, check_on_gpu
+from fa_bench.commands.common import target_of, uses_gpu
+from fa_bench.commands.reporting import check_writable, note
+from fa_bench.summary import case_of
+from fa_bench.timing import check_fits
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError
+from fa_profile.output import Column, emit
+from fa_profile.toolkit import find_tool
+
+MAX_EMULATED_FLOP = 1 << 36  # some minutes' work
+
+COLUMNS = (
+    Column("label", "Kernel Name"),
+    Column("case", "Case"),
+    Column("seq_len", "seq_len"),
+    Column("device", "On"),
+    Column("error", "Error", ".2e"),
+    Column("allowed_error", "Allowed", ".2e"),
+    Column("passed", "Passed"),
+    Column("problem", "Problem", only=("csv", "json")),
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_writable(arguments.output)
+    sanitized = arguments.sanitizer != "none"
+    if sanitized and not uses_gpu(arguments):
+        raise CommandError("--sanitizer needs a GPU; without it, the emulator checks for faults")
+    _keep_it_small(arguments)
+    target = target_of(arguments)
+    builds = build_all(flags.chosen_kernels(arguments, target.arch), target)
+    if sanitized:
+        return _rerun_under_sanitizer(arguments, builds)
+    if uses_gpu(arguments):
+        with device.open_gpu() as gpu:
+            check_fits(builds, gpu)
+            outcomes, where = check_on_gpu(gpu, builds), target.name
+    else:
+        if large := [each for each in builds if each.matmul_flop > MAX_EMULATED_FLOP]:
+            raise CommandError(f"{large[0]} is too large to emulate: it has over 2^36 FLOPs")
+        outcomes, where = check_in_emulator(builds, target.arch), f"emulated {target.arch}"
+
+    rows = [
+        {
+            "label": builds[workload][kernel].label(kernel.name),
+            "case": case_of(workload),
+            "seq_len": workload.seq_k,
+            "device": where,
+            "passed": outcome.problem is None,
+            **asdict(outcome),
+        }
+        for (workload, kernel), outcome in outcomes.items()
+    ]
+    emit(COLUMNS, rows, arguments)
+    failed = {case: outcome.problem for case, outcome in outcomes.items() if outcome.problem}
+    for (workload, kernel), problem in failed.items():
+        note(f"{kernel.name} failed on {workload}: {problem}")
+    note(f"{len(outcomes) - len(failed)} of {len(outcomes)} checks passed.")
+    return EXIT_CHECK_FAILED if failed else 0
+
+
+def _keep_it_small(arguments: argparse.Namespace) -> None:
+    """Fills in the flags that were not given. The ladder takes only whole, unmasked tiles."""
+    if not arguments.ragged:
+        arguments.batch = arguments.batch or 2
+    if arguments.decode and not arguments.heads:
+        arguments.kv_heads = arguments.kv_heads or 2
+        arguments.heads = 4 * arguments.kv_heads
+    arguments.heads = arguments.heads or 2 * (arguments.kv_heads or 1)
+    if any(step.is_previous_kernel for step in flags.chosen_steps(arguments)):
+        arguments.usual_seq_lens = arguments.usual_seq_lens[:1]
+    elif not (arguments.masks or arguments.causal or arguments.decode or arguments.window):
+        arguments.masks = [False, True]
+
+
+def _rerun_under_sanitizer(arguments: argparse.Namespace, builds: Builds) -> int:
+    sanitizer = find_tool("compute-sanitizer")
+    if sanitizer is None:
+        raise CommandError(
+            "compute-sanitizer is neither on PATH nor in $CUDA_HOME/bin. Install the CUDA toolkit"
+        )
+    launched = (s for built in builds.values() for build in built.values() for s in build.launched)
+    options = ["--tool", arguments.sanitizer, "--error-exitcode", str(EXIT_CHECK_FAILED)]
+    options += ["--report-api-errors", "no"]  # libraries probe the driver with calls that fail
+    for symbol in dict.fromkeys(source.symbol for source in launched):
+        options += ["--kernel-name", f"kne={symbol}"]  # PyTorch's kernels would take minutes
+    # Each tensor becomes an allocation of its own, so that the sanitizer knows where it ends.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = [sys.executable, "-m", "fa_bench", *arguments.argv, "--sanitizer", "none"]
+    with tempfile.TemporaryDirectory(prefix="fa-bench-") as folder:
+        log = Path(folder, "sanitizer.log")
+        log.touch()
+        done = subprocess.run([sanitizer, *options, "--log-file", log, *command], env=environment)
+        note(log.read_text(encoding="utf-8", errors="replace").rstrip())
+    return EXIT_CHECK_FAILED if done.returncode else 0

@@ -1,0 +1,180 @@
+"""`fa-bench ladder`."""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from fa_bench import device, flags
+from fa_bench.building import Build, Builds, build_all
+from fa_bench.checking import Outcomes
+from fa_bench.commands.common import note_no_gpu, settings_of, target_of, uses_gpu
+from fa_bench.commands.reporting import check_writable, note
+from fa_bench.environment import describe_environment
+from fa_bench.kernels import Kernel
+from fa_bench.ladder import Rung, candidates, fixed_kernel, rungs
+from fa_bench.result_file import dump_results, write_atomically
+from fa_bench.results import Race, Results, Role
+from fa_bench.tables import notes
+from fa_bench.timing import check_fits, time_kernels
+from fa_bench.untimed import emulate_small
+from fa_configs.sets import resolve_kernels
+from fa_configs.steps import Step
+from fa_configs.workload import Workload
+from fa_kernels.planning.plan import Target
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, warn
+from fa_profile.output import Column, Row, open_output, write_rows
+from fa_profile.sass import diff_histograms, histogram
+
+OPCODES_IN_TABLE = 4
+
+_TIMED = ("tflops", "pct")
+COLUMNS = (
+    Column("step", "Step"),
+    Column("technique", "Technique"),
+    Column("fixed_config", "Fixed config", only=("csv", "json")),
+    Column("fixed_tflops", "Fixed TFLOP/s", ".1f"),
+    Column("fixed_pct", "Fixed %", ".1f"),
+    Column("fixed_registers", "Regs"),
+    Column("fixed_spill_bytes", "Spills (B)"),
+    Column("bank_conflicts", "Bank conflicts"),
+    Column("opcode_change", "SASS change"),
+    Column("best_tflops", "Best TFLOP/s", ".1f"),
+    Column("best_pct", "Best %", ".1f"),
+    Column("best_registers", "Best regs"),
+    Column("best_spill_bytes", "Best spills (B)"),
+    Column("best_config", "Best config"),
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_writable(arguments.output, arguments.save, arguments.chart)
+    if arguments.chart:
+        from fa_bench.plots import ladder_png  # so that a missing matplotlib shows at once
+    target = target_of(arguments)
+    workload = Workload.standard(arguments.seq_len, dtype=arguments.dtype)
+    steps, kernels = _choose(arguments, workload, target)
+    builds = build_all({workload: kernels}, target)
+    fixed = [fixed_kernel(step, workload.dtype) for step in steps]
+
+    results = Results()
+    try:
+        if uses_gpu(arguments):
+            _time(builds, results, arguments)
+        else:
+            note_no_gpu(arguments)
+    finally:
+        if arguments.save and results.measurements:
+            write_atomically(arguments.save, dump_results(results))
+    race = next(iter(results.races()), None)
+    if arguments.chart and race and rungs(race):
+        write_atomically(arguments.chart, ladder_png(race, target.name))
+
+    outcomes: Outcomes = {}
+    if not arguments.times_only:
+        outcomes = emulate_small({workload: {k: builds[workload][k] for k in fixed}}, target)
+    rows = list(_rows(steps, workload, builds, race, outcomes, arguments))
+    _write(rows, results, arguments)
+    problems = results.failures + [
+        f"{kernel.name} is wrong in the emulator: {outcome.problem}"
+        for (_, kernel), outcome in outcomes.items()
+        if outcome.problem
+    ]
+    for problem in problems:
+        note(problem)
+    return EXIT_CHECK_FAILED if problems else 0
+
+
+def _choose(
+    arguments: argparse.Namespace, workload: Workload, target: Target
+) -> tuple[list[Step], list[Kernel]]:
+    """The steps that this GPU can run, and their kernels."""
+    extra = resolve_kernels(arguments.kernels)
+    steps, kernels, refusals = [], [], []
+    for step in flags.chosen_steps(arguments):
+        if refusal := fixed_kernel(step, workload.dtype).refusal(workload, target.arch):
+            refusals.append(refusal)
+            continue
+        steps.append(step)
+        rivals = candidates(step, workload.dtype, extra)
+        kernels += [each for each in rivals if not each.refusal(workload, target.arch)]
+    if not steps:
+        raise CommandError(refusals[0])
+    if refusals:
+        warn(f"{len(refusals)} steps are left out. The first: {refusals[0]}")
+    if extra and not any(kernel.config in extra for kernel in kernels):
+        warn(f"no step takes any of the chosen configs in {workload.dtype.name}")
+    return steps, kernels
+
+
+def _time(builds: Builds, results: Results, arguments: argparse.Namespace) -> None:
+    if len(arguments.regime) > 1:
+        raise CommandError("the ladder is timed in one regime at a time")
+    with device.open_gpu(arguments.lock_clocks) as gpu:
+        check_fits(builds, gpu)
+        results.environment = describe_environment(gpu, arguments.lock_clocks)
+        time_kernels(gpu, builds, settings_of(arguments), results)
+
+
+def _rows(
+    steps: Sequence[Step],
+    workload: Workload,
+    builds: Builds,
+    race: Race | None,
+    outcomes: Outcomes,
+    arguments: argparse.Namespace,
+) -> Iterator[Row]:
+    by_name = {kernel.name: build for kernel, build in builds[workload].items()}
+    measured: dict[Step, Rung] = {rung.step: rung for rung in rungs(race)} if race else {}
+    fixed = [fixed_kernel(step, workload.dtype) for step in steps]
+    changes = [] if arguments.times_only else _opcode_changes([by_name[k.name] for k in fixed])
+    for each in race.entries if race else ():
+        if race and each.role is Role.REFERENCE:
+            speed = {"best_tflops": each.tflops, "best_pct": race.relative_pct(each)}
+            yield {"step": each.name, "technique": "", **speed}
+    for index, (step, kernel) in enumerate(zip(steps, fixed, strict=True)):
+        rung = measured.get(step)
+        row: dict[str, object] = {"step": step.name, "technique": step.technique}
+        for view, name, timed in (
+            ("fixed", kernel.name, rung and rung.fixed),
+            ("best", rung.best.name if rung else step.name, rung and rung.best),
+        ):
+            if build := by_name.get(name):
+                row[f"{view}_config"] = str(build.identity.config)
+                row[f"{view}_registers"] = build.record.used_registers
+                row[f"{view}_spill_bytes"] = build.record.spill_stores
+            if race and timed:
+                row |= {f"{view}_tflops": timed.tflops, f"{view}_pct": race.relative_pct(timed)}
+        if outcomes:
+            row["bank_conflicts"] = outcomes[workload, kernel].bank_conflicts
+        if changes and index:
+            shown = changes[index - 1][: OPCODES_IN_TABLE if arguments.format == "table" else None]
+            row["opcode_change"] = ", ".join(shown) or "none"
+        yield row
+
+
+def _opcode_changes(builds: Sequence[Build]) -> list[list[str]]:
+    """From each kernel to the next, largest first. Empty if there is no disassembler."""
+    try:
+        with ThreadPoolExecutor() as pool:
+            counts = list(pool.map(lambda build: histogram(build.sass.instructions), builds))
+    except CommandError as error:
+        warn(f"opcodes are unknown: {error}")
+        return []
+    changes = (diff_histograms(*pair) for pair in itertools.pairwise(counts))
+    return [[f"{opcode} {count:+d}" for opcode, count in each.items()] for each in changes]
+
+
+def _write(rows: Sequence[Row], results: Results, arguments: argparse.Namespace) -> None:
+    timed = bool(results.measurements)
+    columns = [column for column in COLUMNS if timed or not column.key.endswith(_TIMED)]
+    lines = [
+        "Fixed: one tile shape for each kernel family, so that only the technique changes. "
+        "Regs, spills, bank conflicts (emulated, one head of length 256) and SASS are its.",
+        "Best: the fastest config raced." if timed else "Best: the step's default config.",
+    ]
+    with open_output(arguments) as file:
+        write_rows(columns, rows, arguments.format, file)
+        for line in lines + (notes(results, relative="Each % column") if timed else []):
+            print(line, file=file if arguments.format == "table" else sys.stderr)

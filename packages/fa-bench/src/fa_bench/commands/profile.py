@@ -1,0 +1,132 @@
+"""`fa-bench profile`."""
+
+import argparse
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fa_bench import device, flags
+from fa_bench.building import build_all
+from fa_bench.commands.reporting import check_writable, note
+from fa_bench.environment import git_commit
+from fa_bench.kernels import is_plain
+from fa_bench.profiling import Profile, profile_kernels
+from fa_bench.results import find_named
+from fa_bench.summary import case_of
+from fa_bench.tables import FLOP_NOTE, shape_of
+from fa_bench.timing import check_baseline, check_fits, fields_of
+from fa_configs.workload import Workload
+from fa_profile.ncu_driver import find_ncu
+from fa_profile.output import Column, Row, open_output, write_rows
+
+PROFILES = Path("profiles", "local_profiles")
+
+_COUNTERS = (
+    Column("registers_per_thread", "Regs", ".0f"),
+    Column("l2_hit_rate_pct", "L2 Hit %", ".1f"),
+    Column("sm_throughput_pct", "SM %", ".1f"),
+    Column("dram_throughput_pct", "DRAM %", ".1f"),
+)
+COLUMNS = (
+    Column("label", "Kernel Name"),
+    Column("duration_ms", "Dur (ms)", ".4f"),
+    Column("duration_ratio_pct", "Dur %", ".1f"),
+    Column("cycles", "Cycles", ",.0f"),
+    Column("cycles_ratio_pct", "Cycles %", ".1f"),
+    *_COUNTERS,
+    Column("tflops", "TFLOP/s", ".1f"),
+    Column("attn_tflops", "Attn TFLOP/s", ".1f"),
+    *(Column(key, key, only=("csv", "json")) for key in ("d_head", "seq_len")),
+    Column("case", "Case", only=("csv", "json")),
+    Column("spill_bytes", "Spills (B)"),
+    Column("limit", "Limit"),
+    Column("evidence", "Evidence"),
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_writable(arguments.output, arguments.report, PROFILES / "profile_N.txt")
+    with device.open_gpu() as gpu:
+        find_ncu()
+        selection = flags.chosen_kernels(arguments, gpu.target.arch)
+        check_fits(selection, gpu)
+    builds = build_all(selection, gpu.target)
+    check_baseline(fields_of(builds, arguments.references), arguments.baseline)
+    if arguments.report:
+        arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    profiles = profile_kernels(
+        builds, arguments.references, arguments.runs, arguments.lock_clocks, arguments.report
+    )
+    text = _render(profiles, gpu.target.name, arguments)
+    note(f"saved {_save(text, 'txt' if arguments.format == 'table' else arguments.format)}")
+    with open_output(arguments) as file:
+        file.write(text)
+    return 0
+
+
+def _render(profiles: Sequence[Profile], gpu_name: str, arguments: argparse.Namespace) -> str:
+    groups: dict[Workload, list[Profile]] = {}
+    for profile in profiles:
+        groups.setdefault(profile.workload, []).append(profile)
+    tables = {workload: list(_rows(group, arguments)) for workload, group in groups.items()}
+    text = io.StringIO()
+    if arguments.format != "table":
+        write_rows(
+            COLUMNS, (row for rows in tables.values() for row in rows), arguments.format, text
+        )
+        return text.getvalue()
+    print(f"{gpu_name}, commit {git_commit() or 'unknown'}", file=text)
+    for workload, rows in tables.items():
+        print(f"\n{case_of(workload)}, length {shape_of(workload)}:", file=text)
+        write_rows(COLUMNS, rows, "table", text)
+    print(f"\nTFLOP/s counts all that the config's tiles execute. {FLOP_NOTE}", file=text)
+    return text.getvalue()
+
+
+def _rows(group: Sequence[Profile], arguments: argparse.Namespace) -> Iterator[Row]:
+    if not arguments.no_sort:  # references stay first, in their order
+        group = sorted(group, key=lambda each: (each.duration_ns or math.inf) if each.build else 0)
+    baseline = find_named(group, arguments.baseline) or group[0]
+    for each in group:
+        workload, build, verdict = each.workload, each.build, each.verdict
+        tiled_flop = None
+        if build and is_plain(workload):
+            config = build.identity.config
+            tiled_flop = config.total_flop(workload.batch, workload.heads, workload.seq_k)
+        yield {
+            "label": build.label(each.name) if build else each.name,
+            "duration_ms": _quotient(each.duration_ns, 1e6),
+            "duration_ratio_pct": _quotient(baseline.duration_ns, each.duration_ns, 100),
+            "cycles": each.cycles,
+            "cycles_ratio_pct": _quotient(baseline.cycles, each.cycles, 100),
+            **{column.key: getattr(each.longest, column.key) for column in _COUNTERS},
+            "tflops": _quotient(tiled_flop, each.duration_ns, 1e-3),
+            "attn_tflops": _quotient(workload.matmul_flop, each.duration_ns, 1e-3),
+            "d_head": workload.d_head,
+            "seq_len": workload.seq_k,
+            "case": case_of(workload),
+            "spill_bytes": build.record.spill_stores if build else None,
+            "limit": verdict.limit.value,
+            "evidence": verdict.evidence,
+        }
+
+
+def _quotient(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
+    return scale * top / bottom if top is not None and bottom else None
+
+
+def _save(text: str, suffix: str) -> Path:
+    """Under the next free number, whatever the other files' suffixes."""
+    PROFILES.mkdir(parents=True, exist_ok=True)
+    while True:
+        found = (re.fullmatch(r"profile_(\d+)\.\w+", path.name) for path in PROFILES.iterdir())
+        number = 1 + max((int(match[1]) for match in found if match), default=0)
+        path = PROFILES / f"profile_{number}.{suffix}"
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(text)
+        except FileExistsError:  # another run took the number meanwhile
+            continue
+        return path

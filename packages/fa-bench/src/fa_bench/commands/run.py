@@ -1,0 +1,23 @@
+"""`fa-bench run`."""
+
+import argparse
+
+from fa_bench import device, flags
+from fa_bench.building import build_all
+from fa_bench.commands.reporting import note
+from fa_bench.launching import launch_all
+from fa_bench.timing import check_fits
+
+
+def run(arguments: argparse.Namespace) -> int:
+    arguments.seq_lens = None if arguments.ragged else [arguments.seq_len]
+    arguments.d_heads = [arguments.d_head]
+    references = ["v2"] * arguments.ref + ["v3"] * arguments.ref_v3 + (arguments.references or [])
+    with device.open_gpu() as gpu:
+        selection = flags.chosen_kernels(arguments, gpu.target.arch)
+        check_fits(selection, gpu)
+        build_all(selection, gpu.target)
+        launched = launch_all(gpu, selection, references, arguments.n_runs)
+    for workload, name in dict.fromkeys(launched):
+        note(f"ran {arguments.n_runs} x {name} on {workload}")
+    return 0

@@ -1,0 +1,186 @@
+"""Charts of a timing run. Only this module needs matplotlib."""
+
+import io
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fa_bench.ladder import rungs
+from fa_bench.results import REFERENCE_NAMES, Race, Role
+from fa_bench.summary import Sweep, case_of, throughput
+from fa_bench.tables import shape_of
+from fa_configs.roofline import Gpu
+from fa_profile.command import CommandError, printable
+
+try:
+    import matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+except ImportError:
+    raise CommandError("charts need matplotlib: pip install matplotlib") from None
+
+MAX_KERNELS = 6  # of ours in one chart: the fastest
+MAX_PANELS = 12  # in one figure
+_MAX_LABEL = 110
+
+_OUR_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_MARKERS = "s^vD<>P"
+_REFERENCE_TITLES = {
+    "v2": "FlashAttention-2 (PyTorch)",
+    "v2_package": "FlashAttention-2 (flash_attn)",
+    "v3": "FlashAttention-3",
+    "v4": "FlashAttention-4",
+    "cudnn": "cuDNN",
+    "flex": "FlexAttention",
+    "contiguous": "ours, contiguous cache",
+}
+_TITLES = {REFERENCE_NAMES[key]: title for key, title in _REFERENCE_TITLES.items()}
+_styled = matplotlib.rc_context(
+    {
+        "text.parse_math": False,  # a name with dollar signs is text
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.axisbelow": True,
+        "axes.titlesize": 11,
+        "grid.alpha": 0.3,
+        "legend.frameon": False,
+        "legend.fontsize": 9,
+    }
+)
+
+
+@_styled
+def throughput_png(sweeps: Sequence[Sweep], title: str) -> bytes:
+    """Throughput against length, with a panel for each sweep."""
+    columns = 2 if len(sweeps) in (2, 4) else min(len(sweeps), 3)
+    rows = math.ceil(len(sweeps) / columns)
+    figure = _figure(max(4.3 * columns, 8), 3.4 * rows + 1.2, title)
+    styles = _Styles()
+    for place, sweep in enumerate(sweeps, start=1):
+        axes = figure.add_subplot(rows, columns, place)
+        workloads = sorted(sweep.workloads, key=lambda each: (each.decode * each.batch, each.seq_k))
+        names = _shown(sweep)
+        for index, name in enumerate(names):
+            curve, style = sweep.curves[name], styles.of(sweep, name)
+            values = [throughput(curve[each]) if each in curve else math.nan for each in workloads]
+            if len(workloads) > 1 and not workloads[0].decode:
+                axes.plot(values, **style)
+                continue
+            width = 0.8 / len(names)  # no line joins shapes that are not a series
+            places = [x - 0.4 + (index + 0.5) * width for x in range(len(workloads))]
+            axes.bar(places, values, width, color=style["color"], label=style["label"])
+        axes.set_xticks(range(len(workloads)), [shape_of(each) for each in workloads], fontsize=9)
+        label = "batch x cache length" if workloads[0].decode else "sequence length"
+        label = "tokens in sequences" if workloads[0].lengths else label
+        axes.set(title=sweep.title, xlabel=label, ylabel=sweep.unit)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        axes.grid(axis="y")
+    return _finish(figure)
+
+
+@_styled
+def ladder_png(race: Race, title: str) -> bytes:
+    """A bar for each step's best config, a mark for its fixed tile, and the references as lines."""
+    steps, workload = rungs(race), race.baseline.workload
+    subtitle = f"{case_of(workload, race.baseline.regime)}, length {workload.seq_k}"
+    figure = _figure(11, 0.3 * len(steps) + 2, f"{title}: {subtitle}")
+    axes = figure.add_subplot()
+    places = range(len(steps))
+    axes.barh(places, [rung.best.tflops for rung in steps], color="#56B4E9", label="best config")
+    fixed = [rung.fixed.tflops if rung.fixed else math.nan for rung in steps]
+    if any(rung.fixed for rung in steps):
+        axes.plot(fixed, places, "D", color="#003B5C", markersize=4, label="fixed tile shape")
+    references = [each for each in race.entries if each.role is Role.REFERENCE]
+    for reference, dashes in zip(references, itertools.cycle(("--", ":", "-."))):
+        axes.axvline(reference.tflops, color="0.3", linestyle=dashes, label=_label(reference.name))
+    names = [f"{rung.step.technique}  {rung.step.number:>2}" for rung in steps]
+    axes.set_yticks(places, names, fontsize=9)
+    axes.set(xlabel="TFLOP/s", ylim=(len(steps) - 0.4, -0.6))
+    speeds = axes.secondary_yaxis("right")
+    speeds.set_yticks(places, [f"{rung.best.tflops:.0f}" for rung in steps], fontsize=9)
+    speeds.tick_params(length=0)
+    speeds.spines["right"].set_visible(False)
+    axes.grid(axis="x")
+    return _finish(figure)
+
+
+@_styled
+def roofline_png(sweeps: Sequence[Sweep], gpu: Gpu | None, title: str) -> bytes:
+    """Each measurement under the GPU's data-sheet roof, if that is known."""
+    figure = _figure(8, 5.5, title)
+    axes = figure.add_subplot(xscale="log", yscale="log")
+    styles, intensities = _Styles(), []
+    for sweep in sweeps:
+        for name in _shown(sweep):
+            curve = sweep.curves[name]
+            xs = [workload.matmul_flop / workload.bytes_moved for workload in curve]
+            style = styles.of(sweep, name) | {"linestyle": "none"}
+            axes.plot(xs, [each.tflops for each in curve.values()], **style)
+            intensities += xs
+    if gpu is not None:
+        ridge = gpu.ridge_intensity
+        xs = [min(*intensities, ridge) / 1.5, ridge, max(*intensities, ridge) * 1.5]
+        peaks = (
+            f"{gpu.name} data sheet: {gpu.bandwidth_gb_s:.0f} GB/s, {gpu.peak_tflops:.0f} TFLOP/s"
+        )
+        axes.plot(xs, [gpu.attainable_tflops(x) for x in xs], color="black", label=peaks)
+    axes.set(xlabel="FLOPs per byte, with each tensor moved once", ylabel="TFLOP/s")
+    _plain_log_ticks(axes)
+    axes.grid()
+    return _finish(figure)
+
+
+class _Styles:
+    """A contender looks the same in every panel: references grey, our kernels in colour."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Role, list[str]] = {Role.REFERENCE: [], Role.KERNEL: []}
+
+    def of(self, sweep: Sweep, name: str) -> dict[str, Any]:
+        role = Role.KERNEL if name in sweep.names(Role.KERNEL) else Role.REFERENCE
+        if name not in (seen := self._seen[role]):
+            seen.append(name)
+        index = seen.index(name)
+        if role is Role.KERNEL:
+            lap, place = divmod(index, len(_OUR_COLOURS))
+            return {"label": _label(name), "color": _OUR_COLOURS[place], "marker": "oX*"[lap % 3]}
+        shade, marker = ("0.65", "0.2", "0.45", "0.8")[index % 4], _MARKERS[index % len(_MARKERS)]
+        return {"label": _label(name), "color": shade, "marker": marker, "linestyle": "--"}
+
+
+def _shown(sweep: Sweep) -> list[str]:
+    ours = sorted(sweep.names(Role.KERNEL), key=lambda name: -(sweep.harmonic_mean(name) or 0))
+    return sweep.names(Role.REFERENCE)[: len(_TITLES)] + ours[:MAX_KERNELS]
+
+
+def _label(name: str) -> str:
+    text = _TITLES.get(name, "ours" if name == "default" else printable(name))
+    return f" {text[:_MAX_LABEL]}"  # matplotlib hides a label that starts with an underscore
+
+
+def _plain_log_ticks(axes: Axes) -> None:
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
+
+
+def _figure(width: float, height: float, title: str) -> Figure:
+    figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
+    figure.suptitle(printable(title)[:_MAX_LABEL])
+    return figure
+
+
+def _finish(figure: Figure) -> bytes:
+    """Adds one legend under all the panels."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    room = int(12 * figure.get_figwidth() / (max(map(len, entries)) + 6))
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=max(room, 1))
+    image = io.BytesIO()
+    figure.savefig(image, format="png")
+    return image.getvalue()
