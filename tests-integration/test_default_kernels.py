@@ -13,14 +13,24 @@ from fa_kernels.planning.sources import source_for
 from fa_profile.ptxas import parse_ptxas_log
 
 
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-@pytest.mark.parametrize("d_head", HEAD_TILES)
-@pytest.mark.parametrize("dtype", DType)
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_no_spills_and_no_serialized_wgmma(arch, dtype, d_head, causal):
-    traits = Traits(causal=causal)
+def assert_clean(arch, dtype, d_head, traits):
     source = source_for(KernelIdentity(default_config(arch, dtype, d_head, traits), traits))
     log = compile_kernel(source, arch).log
     (record,) = parse_ptxas_log(log).kernels
     assert record.spilled is False, log
     assert not record.serialized_wgmma, log
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("d_head", HEAD_TILES)
+@pytest.mark.parametrize("dtype", DType, ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_no_spills_and_no_serialized_wgmma(arch, dtype, d_head, causal):
+    assert_clean(arch, dtype, d_head, Traits(causal=causal))
+
+
+@pytest.mark.parametrize("d_head", HEAD_TILES)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_nor_when_decoding(arch, d_head):
+    traits = Traits(kv_cache=True, page_rows=16, pack_gqa=True, split_kv=True)
+    assert_clean(arch, DType.BF16, d_head, traits)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fa_configs.config import KernelConfig
 from fa_configs.parsing import parse_kernel_name_into_config
+from fa_kernels import gradients
 from fa_kernels.dispatch import Tensors, execute
 from fa_kernels.planning.call import Call, Options
 from fa_kernels.planning.checks import check_types
@@ -91,45 +92,30 @@ attention_with_kvcache = _forward_operator(
 
 
 @torch.library.custom_op(
-    "fa_kernels::attention_backward",
-    mutates_args=(),
-    schema=f"({_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "fa_kernels::attention_backward", mutates_args=(), schema=f"({_BACKWARD}) -> Tensor[]"
 )
-def attention_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the sinks. Without sinks the last is empty."""
-    from fa_kernels.planning.backward import plan_backward
-
-    tensors, options = BACKWARD.unflatten(arguments)
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
-    results = execute(plan_backward, tensors, options)
-    d_sinks = results["d_sinks"] if "sinks" in tensors else tensors["lse"].new_empty(0)
-    return results["d_q"], results["d_k"], results["d_v"], d_sinks
+def attention_backward(*arguments: Any) -> list[Tensor]:
+    return gradients.run_backward(*BACKWARD.unflatten(arguments))
 
 
 @attention_backward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> tuple[Tensor, ...]:
-    d_sinks = q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32)
-    return *(x.new_empty(x.shape) for x in (q, k, v)), d_sinks
+def _(*arguments: Any) -> list[Tensor]:
+    tensors, _ = BACKWARD.unflatten(arguments)
+    inputs = (tensors[name] for name in gradients.LEARNABLE if name in tensors)
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
-_TENSOR_COUNT = _ATTENTION.count("Tensor")
+def run_backward(tensors: Tensors, options: Options) -> list[Tensor]:
+    return list(attention_backward(*BACKWARD.flatten(tensors, options)))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output)
-    ctx.options = inputs[_TENSOR_COUNT:]
-    ctx.set_materialize_grads(False)  # most callers never use the log-sum-exp
+    gradients.save(ctx, *ATTENTION.unflatten(inputs), *output)
 
 
-def _differentiate(ctx: Any, d_o: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    *inputs, o, lse = ctx.saved_tensors
-    if inputs[ATTENTION.names.index("block_table")] is not None:
-        raise NotImplementedError("gradients through block_table are not supported")
-    d_o = torch.zeros_like(o) if d_o is None else d_o
-    *d_qkv, d_sinks = attention_backward(*inputs, *ctx.options, o, lse, d_o, d_lse)
-    gradients = (*d_qkv, None if inputs[ATTENTION.names.index("sinks")] is None else d_sinks)
-    return gradients + (None,) * (len(ATTENTION.names) - len(gradients))
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    found = gradients.differentiate(ctx, d_out, d_lse, run_backward)
+    return tuple(found.get(name) for name in ATTENTION.names)
 
 
 attention.register_autograd(_differentiate, setup_context=_save)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_kernels import operators
+from fa_kernels import gradients, operators
 from fa_kernels.arguments import autocast, require_config, require_tensors
 from fa_kernels.dispatch import Tensors, execute
 from fa_kernels.planning.call import Options
 from fa_kernels.planning.forward import plan_forward
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def attend(tensors: Tensors, options: Options) -> Any:
@@ -22,26 +22,32 @@ def attend(tensors: Tensors, options: Options) -> Any:
     if options.config is not None:
         require_config(options.config)
     if _needs_operator(tensors):
-        out, lse = _through_operator(tensors, options)
-        return (out, lse) if options.return_lse else out
-    results = execute(plan_forward, tensors, options)
-    return (results["o"], results["lse"]) if options.return_lse else results["o"]
+        pair = _through_operator(tensors, options)
+    elif not _needs_gradients(tensors):
+        results = execute(plan_forward, tensors, options)
+        pair = results["o"], results.get("lse")
+    elif options.kv_cache:
+        pair = _through_operator(tensors, options)
+    else:
+        pair = _Attention.apply(tensors, options, *tensors.values())  # type: ignore[no-untyped-call]
+    return pair if options.return_lse else pair[0]
 
 
 def _needs_operator(tensors: Tensors) -> bool:
+    """Whether something in PyTorch wants to see the call, or to change it."""
     if (
         torch.compiler.is_compiling()
         or torch._C._is_any_autocast_enabled()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     ):
         return True
-    records_gradients = torch.is_grad_enabled()
-    for tensor in tensors.values():
-        if type(tensor) not in _PLAIN_TYPES or (records_gradients and tensor.requires_grad):
-            return True
-    return tensors["q"].is_meta
+    return not _PLAIN_TYPES.issuperset(map(type, tensors.values())) or tensors["q"].is_meta
+
+
+def _needs_gradients(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values())
 
 
 def _through_operator(tensors: Tensors, options: Options) -> Any:
@@ -53,8 +59,28 @@ def _through_operator(tensors: Tensors, options: Options) -> Any:
         results = operators.attention_with_kvcache(*operators.KV_CACHE.flatten(tensors, options))
     learnt = [tensor for tensor in tensors.values() if tensor.requires_grad]
     if learnt and torch.is_grad_enabled():
-        return _RefuseGradients.apply(*results, *learnt)
+        return _RefuseGradients.apply(*results, *learnt)  # type: ignore[no-untyped-call]
     return results
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensors: Tensors, options: Options, *_: Tensor) -> tuple[Tensor, Tensor]:
+        results = execute(plan_forward, tensors, options._replace(return_lse=True))
+        gradients.save(ctx, tensors, options, results["o"], results["lse"])
+        return results["o"], results["lse"]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        found = gradients.differentiate(ctx, d_out, d_lse, _run_backward)
+        return None, None, *(found.get(name) for name in ctx.names[:-2])
+
+
+def _run_backward(tensors: Tensors, options: Options) -> list[Tensor]:
+    # The operator refuses a second derivative, which the kernels alone would take for zero.
+    if _needs_operator(tensors) or _needs_gradients(tensors):
+        return operators.run_backward(tensors, options)
+    return gradients.run_backward(tensors, options)
 
 
 class _RefuseGradients(torch.autograd.Function):

@@ -11,6 +11,7 @@ from fa_configs.enums import DType, Pass
 from fa_configs.workload import Workload
 from fa_kernels.compiler.compile import compile_many
 from fa_kernels.compiler.nvrtc import CompileError
+from fa_kernels.planning.backward import plan_backward
 from fa_kernels.planning.call import Call, Options
 from fa_kernels.planning.checks import expected_dtype
 from fa_kernels.planning.forward import plan_forward
@@ -109,8 +110,6 @@ def _calls(workload: Workload, d_value: int) -> Iterator[tuple[Planner, _Shapes,
         shapes |= {"cu_seqlens_q": (2,), "cu_seqlens_k": (2,)}
     yield plan_forward, shapes, {}
     if workload.pass_ is not Pass.FORWARD:
-        from fa_kernels.planning.backward import plan_backward
-
         out = (*batch, rows, workload.heads, d_value)
         yield (
             plan_backward,

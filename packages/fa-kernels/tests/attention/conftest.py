@@ -29,11 +29,11 @@ FAMILIES = [
 @contextlib.contextmanager
 def nan_in_new_tensors():
     """In deterministic mode torch.empty gives NaN, so a row that no kernel writes shows."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_deterministic_debug_mode("warn")
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.set_deterministic_debug_mode("default")
 
 
 class Harness:

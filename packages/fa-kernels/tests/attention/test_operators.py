@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import fa_kernels
 from fa_configs import DType
@@ -98,8 +99,7 @@ def test_tracers_and_subclasses_see_the_operator(fa):
 def test_a_plain_call_skips_the_operator(fa, monkeypatch):
     monkeypatch.setattr(operators, "attention", None)
     fa.check_dense(*fa.qkv(20))
-    with torch.no_grad():
-        fa.check_dense(*learnable(fa.qkv(20)))
+    assert fa.check_dense(*learnable(fa.qkv(20)))[0].requires_grad
 
 
 def test_autocast_casts_the_inputs_but_not_a_cache(fa):
@@ -124,3 +124,55 @@ def test_caches_run_with_gradients_on_but_refuse_a_backward_pass(fa):
     out, _ = fa.ragged(q[0], k, v, *offsets, block_table=fa.int32([[0]]), causal=True)
     with pytest.raises(NotImplementedError, match="block_table"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+def test_opcheck_of_attention_and_its_backward(fa, ragged):
+    q, k, v = fa.qkv(30, 50, batch=2)
+    tensors = {"q": q, "k": k, "v": v}
+    if ragged:
+        tensors = {name: tensor[0] for name, tensor in tensors.items()}
+        tensors["sinks"] = fa.randn(4, dtype=torch.float32)
+    learnable(tensors.values())
+    if ragged:
+        tensors |= {"cu_seqlens_q": fa.offsets([10, 20]), "cu_seqlens_k": fa.offsets([41, 9])}
+    options = Options(causal=True, deterministic=True)
+    arguments = tuple(operators.ATTENTION.flatten(tensors, options))
+    assert set(torch.library.opcheck(operators.attention, arguments).values()) == {"SUCCESS"}
+
+    out, lse = operators.attention(*arguments)
+    tensors |= {"o": out, "lse": lse, "d_o": torch.randn_like(out), "d_lse": torch.randn_like(lse)}
+    arguments = operators.BACKWARD.flatten({n: x.detach() for n, x in tensors.items()}, options)
+    results = torch.library.opcheck(operators.attention_backward, tuple(arguments))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_compiled_and_checkpointed_gradients_equal_the_eager_ones(fa):
+    def loss(q, k, v, sinks):
+        options = {"causal": True, "deterministic": True, "return_lse": True}
+        out, lse = fa_kernels.flash_attn_func(q, k, v, sinks=sinks, **options)
+        return out.float().square().sum() + lse.sum()
+
+    fast = compiled(loss)
+    for batch, seq_q, seq_k in [(3, 20, 30), (5, 70, 140)]:
+        inputs = learnable([*fa.qkv(seq_q, seq_k, batch=batch), fa.randn(4)])
+        expected = torch.autograd.grad(loss(*inputs), inputs)
+        for value in (fast(*inputs), checkpoint(loss, *inputs, use_reentrant=False)):
+            torch.testing.assert_close(torch.autograd.grad(value, inputs), expected, rtol=0, atol=0)
+
+
+def test_autocast_gives_float32_inputs_float32_gradients(fa):
+    inputs = learnable(fa.qkv(20, dtype=torch.float32))
+    with torch.autocast(fa.device, dtype=torch.bfloat16):
+        out = fa_kernels.flash_attn_func(*inputs, causal=True, deterministic=True)
+    by_hand = (x.bfloat16() for x in inputs)
+    expected = fa_kernels.flash_attn_func(*by_hand, causal=True, deterministic=True)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (out, expected)))
+
+
+def test_a_second_derivative_is_refused(fa):
+    q, k, v = learnable(fa.qkv(20))
+    out = fa_kernels.flash_attn_func(q, k, v, causal=True, deterministic=True)
+    (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="attention_backward"):
+        d_q.sum().backward()

@@ -10,6 +10,7 @@ import torch
 import fa_kernels
 from fa_configs import DType, Workload
 from fa_configs.defaults import default_config
+from fa_configs.enums import Pass
 from fa_configs.identity import find_symbol
 from fa_configs.tuning import TuningKey, write_tuning
 from fa_kernels import warmup
@@ -106,7 +107,7 @@ def test_precompile_names_the_kernels_that_calls_then_use(arch, monkeypatch):
     monkeypatch.setattr(warmup, "compile_many", lambda sources, _: compiled.extend(sources) or [])
     options = {"softcap": 30.0, "sinks": torch.zeros(32)}
     named = fa_kernels.precompile(
-        Workload.standard(4096, 64, heads=32, causal=True),
+        Workload.standard(4096, 64, heads=32, causal=True, pass_=Pass.BOTH),
         Workload.ragged([5, 9], 64, heads=32, window=(7, 0)),
         Workload.decoding(1, 4096),
         arch=arch,
@@ -116,7 +117,8 @@ def test_precompile_names_the_kernels_that_calls_then_use(arch, monkeypatch):
     q, offsets = empty(2, 77, 32, 64), torch.zeros(3, dtype=torch.int32)
     cache, new = empty(1, 99, 8, 128), empty(1, 1, 8, 128)
     with planned(arch) as launches:
-        fa_kernels.flash_attn_func(q, q, q, causal=True, **options)
+        out = fa_kernels.flash_attn_func(q.clone().requires_grad_(), q, q, causal=True, **options)
+        out.backward(q)
         ragged = (q[0], q[0], q[0], offsets, offsets, 9, 9)
         fa_kernels.flash_attn_varlen_func(*ragged, window_size=(3, 0), **options)
         for batch, length, seq_q in [(1, 8192, 1), (512, 64, 1), (1, 999, 200)]:

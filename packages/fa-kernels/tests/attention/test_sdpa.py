@@ -8,13 +8,28 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fa_kernels import reference, scaled_dot_product_attention
 
 
+def plain_attention(query, key, value, **options):
+    """PyTorch's function, with its 16-bit arithmetic left in 16 bits."""
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(query, key, value, **options)
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+
+
 def check(fa, *shapes, **options):
+    def results(function, dtype):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in tensors]
+        out = function(*inputs, **options)
+        return out, *torch.autograd.grad(out.square().sum(), inputs)
+
     tensors = [fa.randn(*shape) for shape in shapes]
-    with sdpa_kernel(SDPBackend.MATH):
-        exact = F.scaled_dot_product_attention(*(x.double() for x in tensors), **options)
-    out = scaled_dot_product_attention(*tensors, **options)
-    accuracy = reference.accuracy(out, exact, plain=exact.to(out.dtype))
-    assert accuracy.passed, accuracy
+    ours = results(scaled_dot_product_attention, torch.bfloat16)
+    exact, plain = (results(plain_attention, dtype) for dtype in (torch.float64, torch.bfloat16))
+    factors = [reference.OUTPUT_FACTOR] + 3 * [reference.GRADIENT_FACTOR]
+    for accuracy in map(reference.accuracy, ours, exact, plain, factors):
+        assert accuracy.passed, accuracy
 
 
 @pytest.mark.parametrize(("seq_q", "seq_k"), [(150, 150), (40, 300), (300, 40)])

@@ -69,7 +69,7 @@ def _check_shape(call: Call, name: str, *allowed: tuple[Axis, ...]) -> None:
         pairs = zip(axes, shape, strict=False)
         if len(axes) == len(shape) and all(isinstance(a, str) or a == n for a, n in pairs):
             return
-    expected = " or ".join(f"({', '.join(map(str, axes))})" for axes in allowed)
+    expected = " or ".join(map(str, allowed)).replace("'", "")
     raise ValueError(f"{_public_name(call, name)} must have the shape {expected}, not {shape}")
 
 

@@ -29,6 +29,8 @@ class Backend(Protocol):
     @property
     def max_shared_bytes(self) -> int: ...
 
+    def __hash__(self) -> int: ...
+
     def prepare(self, launch: Launch) -> PreparedLaunch:
         """Do everything that does not depend on addresses, compiling included."""
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Literal
 
@@ -77,14 +78,15 @@ class Launch:
 
     def pointer_slots(self) -> list[tuple[int, int]]:
         """The byte offset in `params` of each pointer, with its tensor's index."""
-        offsets = self._offsets(ctypes.c_void_p)
+        offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
         return [(offsets[path], tensor) for path, tensor in self.pointers.items()]
 
     def tensor_map_slots(self) -> list[tuple[int, TensorMapSpec]]:
         """The byte offset in `params` of each tensor map, with its description."""
-        offsets = self._offsets(TensorMap)
+        offsets = _offsets(type(self.params), ctypes.sizeof(TensorMap))
         return [(offsets[path], spec) for path, spec in self.tensor_maps.items()]
 
-    def _offsets(self, kind: "type[ctypes._CData]") -> dict[str, int]:
-        fields = leaf_fields(type(self.params))
-        return {path: offset for path, offset, size in fields if size == ctypes.sizeof(kind)}
+
+@functools.cache  # a growing KV cache plans anew at every step
+def _offsets(params: type[ctypes.Structure], field_bytes: int) -> dict[str, int]:
+    return {path: offset for path, offset, size in leaf_fields(params) if size == field_bytes}

@@ -1,0 +1,43 @@
+"""The autograd rule of attention, shared by the operator and by plain eager calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.dispatch import Tensors, execute
+from fa_kernels.planning.backward import plan_backward
+from fa_kernels.planning.call import Options
+
+LEARNABLE = ("q", "k", "v", "sinks")
+
+# Gives the gradient of each of LEARNABLE that the call has, in that order.
+BackwardPass = Callable[[Tensors, Options], list[Tensor]]
+
+
+def run_backward(tensors: Tensors, options: Options) -> list[Tensor]:
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    results = execute(plan_backward, tensors, options)
+    return [results[f"d_{name}"] for name in LEARNABLE if name in tensors]
+
+
+def save(ctx: Any, tensors: Tensors, options: Options, out: Tensor, lse: Tensor) -> None:
+    ctx.save_for_backward(*tensors.values(), out, lse)
+    ctx.names = (*tensors, "o", "lse")
+    ctx.options = options
+    ctx.set_materialize_grads(False)  # most callers never use the log-sum-exp
+
+
+def differentiate(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, backward_pass: BackwardPass
+) -> Tensors:
+    """The gradients of a saved call, by the names of its tensors."""
+    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    if "block_table" in tensors:
+        raise NotImplementedError("gradients through block_table are not supported")
+    tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_out is None else d_out
+    if d_lse is not None:
+        tensors["d_lse"] = d_lse
+    return dict(zip(LEARNABLE, backward_pass(tensors, ctx.options), strict=False))
