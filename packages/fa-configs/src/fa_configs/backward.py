@@ -14,6 +14,7 @@ STATS_BYTES = 208  # what the preprocess kernel finds out about 16 queries
 # By d_head: the only (B_r, B_c) whose products fill two warpgroups and fit their registers.
 HOPPER_TILES = {64: (128, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64)}
 _STEP_BYTES = 32
+_KEY_BLOCK_BYTES = 48
 _CONTROL_BYTES = 448  # barriers and the work queue
 _CONSUMER_WARPS = 8
 _MAX_STAGES = 4
@@ -30,10 +31,10 @@ class BackwardKernelConfig(KernelConfig):
     deterministic: bool = False  # key blocks add to dQ in a fixed order
 
     def _operand_bytes(self, traits: Traits) -> int:
-        """K and V, and every stage's Q, dO and row statistics."""
+        """K and V, and every stage's Q, dO and notes."""
         rows = self.B_c + self.stages * self.B_r
-        stats = self.stages * self.B_r // MMA_TILE * STATS_BYTES
-        return ELEMENT_BYTES * rows * (self.d_head + self.d_value(traits)) + stats
+        notes = self.stages * (_STEP_BYTES + self.B_r // MMA_TILE * STATS_BYTES)
+        return ELEMENT_BYTES * rows * (self.d_head + self.d_value(traits)) + notes
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         forward_only = replace(
@@ -69,8 +70,7 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
         """The operands, two tiles of dS, and each consumer warp's stage for its results."""
         ds = 2 * ELEMENT_BYTES * self.B_r * self.B_c
         results = _CONSUMER_WARPS * (2048 if self.d_head == 256 else 4096)
-        control = self.stages * _STEP_BYTES + _CONTROL_BYTES
-        return self._operand_bytes(traits) + ds + results + control
+        return self._operand_bytes(traits) + ds + results + _CONTROL_BYTES
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         yield from super()._broken_kernel_rules(traits)
@@ -98,7 +98,7 @@ class FlashBackwardKernelConfig(BackwardKernelConfig):
     def shared_bytes(self, traits: Traits = DENSE) -> int:
         """The operands, and a tile each of P and dS."""
         scores = 2 * ELEMENT_BYTES * self.B_c * max(self.B_r, PANEL_COLUMNS)
-        return self._operand_bytes(traits) + scores
+        return self._operand_bytes(traits) + scores + _KEY_BLOCK_BYTES
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         yield from super()._broken_kernel_rules(traits)

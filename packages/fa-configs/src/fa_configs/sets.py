@@ -9,8 +9,9 @@ from itertools import product
 from typing import cast
 
 from fa_configs.architectures import HOPPER
-from fa_configs.config import KernelConfig
-from fa_configs.defaults import default_configs
+from fa_configs.backward import BackwardKernelConfig, FlashBackwardKernelConfig
+from fa_configs.config import HEAD_TILES, KernelConfig
+from fa_configs.defaults import default_backward_config, default_configs
 from fa_configs.enums import DType
 from fa_configs.fields import NUMBER
 from fa_configs.hopper import HopperForwardKernelConfig
@@ -26,6 +27,14 @@ _HOPPER_TILES = {
     128: ((128, 96), (128, 128), (128, 144), (128, 176), (192, 96)),
     192: ((128, 64), (128, 96), (128, 112)),
     256: ((64, 64), (128, 48), (128, 64), (128, 80)),
+}
+
+# By d_head: (B_r, B_c, n_warps).
+_PORTABLE_BACKWARD_TILES = {
+    64: ((128, 128, 8), (64, 128, 8), (64, 64, 4)),
+    128: ((64, 128, 8), (64, 64, 8), (64, 64, 4)),
+    192: ((64, 64, 8), (32, 64, 8)),
+    256: ((64, 64, 8), (32, 32, 4)),
 }
 
 
@@ -77,6 +86,20 @@ def _hopper_candidates() -> Iterator[HopperForwardKernelConfig]:
             yield replace(config, q_in_registers=resident_q, tma_store=tma_store)
 
 
+def get_backward_search_configs() -> list[BackwardKernelConfig]:
+    """The set `backward`: for both families, what is worth a try beside the defaults."""
+    return sorted({config for config in _backward_candidates() if config.is_valid()})
+
+
+def _backward_candidates() -> Iterator[BackwardKernelConfig]:
+    for dtype, d_head in product(DType, HEAD_TILES):
+        hopper = default_backward_config(HOPPER, dtype, d_head)
+        for stages, bulk_dq, late_dq in product((2, 3), _OFF_ON, _OFF_ON):
+            yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_dq=late_dq)
+        for (B_r, B_c, n_warps), stages in product(_PORTABLE_BACKWARD_TILES[d_head], (1, 2)):
+            yield FlashBackwardKernelConfig(dtype, d_head, B_r, B_c, stages, n_warps=n_warps)
+
+
 def get_kernels_to_build() -> list[KernelConfig]:
     """The set `all`: `tune` and every default config."""
     return sorted({*get_autotuning_kernel_configs(), *default_configs()})
@@ -88,6 +111,7 @@ _SETS: dict[str, Callable[[], Sequence[KernelConfig]]] = {
     "prog": get_kernel_progression_configs,
     "prog_all": partial(get_kernel_progression_configs, all_block_sizes=True),
     "hopper": get_hopper_search_configs,
+    "backward": get_backward_search_configs,
     "all": get_kernels_to_build,
 }
 

@@ -5,6 +5,7 @@ Every distinct kernel has to be compiled, so tests stay with the defaults of `qk
 
 import contextlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,25 @@ def nan_in_new_tensors():
         yield
     finally:
         torch.set_deterministic_debug_mode("default")
+
+
+def _full_of_nan(*shape, dtype, device):
+    return torch.full(
+        shape, torch.nan if dtype.is_floating_point else 77, dtype=dtype, device=device
+    )
+
+
+def _differentiate(function, tensors, d_results, options):
+    """The gradients of q, k, v and, if there are any, the sinks."""
+    leaves = [x.detach().requires_grad_() for x in tensors[:3]]
+    if "sinks" in options:
+        leaves.append(options["sinks"].detach().requires_grad_())
+        options = options | {"sinks": leaves[3]}
+    results = function(*leaves[:3], *tensors[3:], **options)[: len(d_results)]
+    d_results = [d.to(result.dtype) for d, result in zip(d_results, results, strict=True)]
+    # Not nan_in_new_tensors: that would make every backward pass the deterministic one.
+    with mock.patch("torch.empty", _full_of_nan):
+        return torch.autograd.grad(results, leaves, d_results)
 
 
 class Harness:
@@ -121,6 +141,29 @@ class Harness:
         assert accuracy.passed, accuracy
         tanh_error = options.get("softcap", 0) * 2**-10
         torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=2e-3 + tanh_error)
+
+    def gradients(self, tensors, d_results, **options):
+        """`tensors` are q, k, v and perhaps two of offsets; `d_results`, d_o and perhaps d_lse."""
+        function = self.dense if len(tensors) == 3 else self.ragged
+        return _differentiate(function, tensors, d_results, options)
+
+    def check_gradients(self, *tensors, d_o=None, d_lse=None, deterministic=False, **options):
+        q, _, v = tensors[:3]
+        d_o = self.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype) if d_o is None else d_o
+        d_results = (d_o,) if d_lse is None else (d_o, d_lse)
+        gradients = self.gradients(tensors, d_results, deterministic=deterministic, **options)
+        self.compare_gradients(gradients, tensors, d_results, **options)
+        return gradients
+
+    @staticmethod
+    def compare_gradients(gradients, tensors, d_results, **options):
+        formula = reference.attention if len(tensors) == 3 else reference.ragged_attention
+        wide = [x.double() if x.is_floating_point() else x for x in tensors]
+        exact = _differentiate(formula, wide, d_results, options)
+        plain = _differentiate(formula, tensors, d_results, options | {"dtype": tensors[0].dtype})
+        for index, three in enumerate(zip(gradients, exact, plain, strict=True)):
+            accuracy = reference.accuracy(*three, reference.GRADIENT_FACTOR)
+            assert accuracy.passed, (("q", "k", "v", "sinks")[index], accuracy)
 
     def paged(self, sequences, page_size):
         """Keys and values in shuffled pages that are otherwise NaN, and their block table."""

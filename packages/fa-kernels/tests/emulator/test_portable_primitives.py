@@ -124,6 +124,6 @@ def test_sums_in_global_memory(portable_target, run):
     assert torch.equal(out, 1.0 + 5 * THREAD.view(8, 32).sum(0))
 
 
-def test_flags_put_blocks_in_order(portable_target, run):
-    flag, digits = run(portable_target, "portable.turns", ints(1) + 1, ints(1) + 1, blocks=8)
-    assert (flag.item(), digits.item()) == (8, 1234567)
+def test_counters_put_blocks_in_order(portable_target, run):
+    count, digits = run(portable_target, "portable.turns", ints(1) + 1, ints(1) + 1, blocks=8)
+    assert (count.item(), digits.item()) == (8, 1234567)

@@ -112,11 +112,11 @@ FA_DEVICE void global_sums(const Params& p) {
   add_global(reinterpret_cast<float*>(p.a) + lane_index(), {float(thread_index())});
 }
 
-// Each block appends its number to the digits in b once the flag in a says that it is its turn.
+// Each block appends its number to the digits in b once the counter in a says that it is its turn.
 FA_DEVICE void turns(const Params& p) {
   if (thread_index() > 0) return;
-  int* flag = reinterpret_cast<int*>(p.a);
-  await_flag(flag, block_index());
+  int* counter = reinterpret_cast<int*>(p.a);
+  await_count(counter, block_index());
   put(p.b, 0, get<int>(p.b, 0) * 10 + block_index());
-  publish(flag, block_index() + 1);
+  count_up(counter);
 }

@@ -28,8 +28,10 @@ struct alignas(16) Step {
   int masked;
 };
 
-template <class Traits, int kQueries, int kKeys>
+template <class Config, class Traits>
 struct Schedule {
+  static constexpr int kQueries = Config::B_r, kKeys = Config::B_c;
+
   const Params& params;
 
   // Called by one thread. Blocks take tickets in the order in which they become free.
@@ -46,6 +48,8 @@ struct Schedule {
       const int batch = tiling.sequence_with(ticket / kv_heads);
       const Range blocks{tiling.first_tile(batch), tiling.first_tile(batch + 1)};
       if (!blocks.contains(ticket / kv_heads)) return {};
+      // Offsets that decrease can hide a sequence's first blocks. No block may wait for those.
+      if (Config::deterministic && tiling.sequence_with(blocks.begin) != batch) return {};
       const Cell cell = in_sections(ticket - blocks.begin * kv_heads, kv_heads, blocks.size());
       return block_at(batch, cell.column, cell.block);
     } else {

@@ -2,48 +2,19 @@
 // queries. P and dS can then feed dV and dK without leaving their lanes.
 #pragma once
 
-#include "backward/schedule.cuh"
+#include "backward/step_notes.cuh"
 #include "common/score_modifier.cuh"
 
 namespace fa::backward {
-
-// The RowStats of a tile of queries, in shared memory.
-template <int kQueries>
-struct SharedStats {
-  static constexpr int kStrips = kQueries / kFragmentRows;
-  static constexpr int kBytes = kStrips * sizeof(RowStats);
-
-  u32 address;
-
-  // For a lane's column c. Four of them come in one load, which the compiler shares.
-  FA_DEVICE float shift(int c) const { return entry(0, c); }
-  FA_DEVICE float delta(int c) const { return entry(1, c); }
-  FA_DEVICE float reference(int c) const { return entry(2, c); }
-
-  FA_DEVICE bool has_references() const {
-    const u32 strip = address + ptx::lane_index() % kStrips * sizeof(RowStats);
-    return ptx::any_lane(ptx::load_shared<int>(strip + 3 * kFieldBytes));
-  }
-
- private:
-  static constexpr int kFieldBytes = sizeof(RowStats::shift);
-
-  FA_DEVICE float entry(int field, int c) const {
-    const u32 own = address + ptx::lane_index() % 4 * sizeof(Floats<4>);
-    const u32 four = own + c / 4 * sizeof(RowStats) + field * kFieldBytes;
-    return ptx::load_shared<Floats<4>>(four).values[c % 4];
-  }
-};
 
 // Where a fragment of scores lies.
 struct Place {
   Sequence sequence;
   int head, first_query, first_key;
-};
 
-// What a step needs beyond the usual. It is the same in every lane.
-struct Care {
-  bool references, mask;
+  static FA_DEVICE Place of(const KeyBlock& block, const Step& step, int row, int col) {
+    return {block.sequence, step.head, step.first_query + col, block.first_key + row};
+  }
 };
 
 // One warp's 16 keys against one step's queries.

@@ -112,10 +112,10 @@ struct DqSums {
                              int turn) const {
     constexpr int kFloatsPerTurn = kFragmentRows * kSliceCols;
     int* const added = params.turns + (from_column(col) - params.dq_sums) / kFloatsPerTurn;
-    ptx::await_flag(added, turn);
+    ptx::await_count(added, turn);
     add(part, col);
     ptx::sync_warp();
-    if (ptx::lane_index() == 0) ptx::publish(added, turn + 1);
+    if (ptx::lane_index() == 0) ptx::count_up(added);
   }
 };
 

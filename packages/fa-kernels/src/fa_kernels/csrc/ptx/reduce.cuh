@@ -1,4 +1,4 @@
-// Sums in global memory that several blocks add to, and flags that put those blocks in order.
+// Sums in global memory that several blocks add to, and counters that put those blocks in order.
 #pragma once
 
 #include "ptx/base.cuh"
@@ -17,16 +17,16 @@ FA_DEVICE void add_global(float* address, const float (&values)[4]) {
                : "memory");
 }
 
-// Waits until the flag holds `value`. What its writer did before publish() has then happened.
-FA_DEVICE void await_flag(const int* flag, int value) {
+// Waits until the counter is at least `count`. What was done before each count_up() is then done.
+FA_DEVICE void await_count(const int* counter, int count) {
   int seen;
   do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-  } while (seen != value);
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  } while (seen < count);
 }
 
-FA_DEVICE void publish(int* flag, int value) {
-  asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+FA_DEVICE void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
 }  // namespace fa::ptx

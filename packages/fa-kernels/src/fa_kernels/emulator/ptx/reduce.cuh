@@ -1,4 +1,4 @@
-// Sums and flags in global memory. Fibers take turns, so every access is atomic and in order.
+// Sums and counters in global memory. Fibers take turns, so every access is atomic and in order.
 #pragma once
 
 #include "ptx/global.cuh"
@@ -13,10 +13,10 @@ inline void add_global(float* address, const float (&values)[4]) {
   for (int i = 0; i < 4; i++) address[i] += values[i];
 }
 
-inline void await_flag(const int* flag, int value) {
-  while (load_global(flag) != value) emulator::wait_for_global_store();
+inline void await_count(const int* counter, int count) {
+  while (load_global(counter) < count) emulator::wait_for_global_store();
 }
 
-inline void publish(int* flag, int value) { store_global(flag, value); }
+inline void count_up(int* counter) { atomic_add(counter, 1); }
 
 }  // namespace fa::ptx

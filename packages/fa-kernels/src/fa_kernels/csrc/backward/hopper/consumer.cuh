@@ -96,13 +96,10 @@ class Consumer {
   template <int kLater>
   FA_DEVICE Rounded weigh(Scores& scores) const {
     const auto notes = steps_.slot();
-    const Care care{notes.stats().has_references(), ptx::any_lane(notes.step().masked)};
+    const Care care = notes.care();
     finish<kLater>(scores.values);
-    return gradient().weigh(scores, care, [&] {
-      const Step step = notes.step();
-      const KeyBlock block = queue_.front();
-      return Place{block.sequence, step.head, step.first_query, block.first_key + key_row()};
-    });
+    return gradient().weigh(scores, care,
+                            [&] { return Place::of(queue_.front(), notes.step(), key_row(), 0); });
   }
 
   FA_DEVICE void store_rows(typename Shared::DsTile tile, const Rounded& rows) const {

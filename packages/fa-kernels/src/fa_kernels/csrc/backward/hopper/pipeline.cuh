@@ -35,17 +35,7 @@ struct Pipeline {
   using VTile = SharedTile<Config::B_c, kValueCols>;
   using DsTile = SharedTile<Config::B_c, Config::B_r>;
 
-  // What comes with each step's Q and dO. The producer works out the Step, so that the consumers
-  // need no registers to keep count.
-  struct Notes {
-    static constexpr int kBytes = sizeof(Step) + SharedStats<Config::B_r>::kBytes;
-    u32 address;
-
-    FA_DEVICE Step step() const { return ptx::load_shared<Step>(address); }
-    FA_DEVICE SharedStats<Config::B_r> stats() const { return {address + u32(sizeof(Step))}; }
-  };
-
-  using StepRing = Ring<Notes, Config::stages>;
+  using StepRing = Ring<StepNotes<Config::B_r>, Config::stages>;
   using KRing = Ring<KTile, 1>;
   using VRing = Ring<VTile, 1>;
   using Queue = WorkQueue<KeyBlock>;

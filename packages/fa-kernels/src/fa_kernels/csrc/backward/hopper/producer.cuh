@@ -21,7 +21,7 @@ class Producer {
 
  private:
   FA_DEVICE void schedule_and_load_steps() {
-    const Schedule<Traits, Config::B_r, Config::B_c> schedule{params_.common};
+    const Schedule<Config, Traits> schedule{params_.common};
     auto ring = Shared::step_ring();
     while (true) {
       const int ticket = ptx::uniform(ptx::lane_index() == 0 ? schedule.take_ticket() : 0);

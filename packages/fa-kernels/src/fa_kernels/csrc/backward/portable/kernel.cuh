@@ -22,7 +22,7 @@ class Kernel {
   using QTile = SharedTile<Config::B_r, Config::d_head>;
   using DoTile = SharedTile<Config::B_r, kValueCols>;
   using ScoreTile = SharedTile<Config::B_c, max(Config::B_r, kPanelCols)>;
-  using Stats = SharedStats<Config::B_r>;
+  using Notes = StepNotes<Config::B_r>;
 
   template <int kRows, int kCols>
   using Share = WarpShare<kRows, kCols, Config::n_warps>;
@@ -34,21 +34,29 @@ class Kernel {
   static constexpr int kPOffset = KTile::kBytes + VTile::kBytes;
   static constexpr int kQOffset = kPOffset + 2 * ScoreTile::kBytes;
   static constexpr int kStageBytes = QTile::kBytes + DoTile::kBytes;
-  static constexpr int kStatsOffset = kQOffset + Config::stages * kStageBytes;
+  static constexpr int kNotesOffset = kQOffset + Config::stages * kStageBytes;
+  static constexpr int kBlockOffset = kNotesOffset + Config::stages * Notes::kBytes;
 
  public:
   using Params = backward::Params;
   static constexpr int kThreads = Config::n_warps * kWarpSize;
   static constexpr int kMinBlocksPerSm = 1;
-  static constexpr int kSharedBytes = kStatsOffset + Config::stages * Stats::kBytes;
+  static constexpr int kSharedBytes = kBlockOffset + sizeof(KeyBlock);
 
   static FA_DEVICE void run(const Params& params) {
-    const Steps schedule{params};
-    if (const KeyBlock block = schedule.block_of(ticket(schedule))) Kernel(params, block).work();
+    if (ptx::thread_index() == 0) {
+      // Blocks that wait for their turn rely on earlier tickets having started. Nothing promises
+      // that of block numbers.
+      const Steps schedule{params};
+      const int ticket = Config::deterministic ? schedule.take_ticket() : ptx::block_index();
+      ptx::store_shared(at(kBlockOffset), schedule.block_of(ticket));
+    }
+    ptx::sync_block();
+    if (block()) Kernel(params).work();
   }
 
  private:
-  using Steps = Schedule<Traits, Config::B_r, Config::B_c>;
+  using Steps = Schedule<Config, Traits>;
   using Copy = TileCopy<kThreads>;
 
   // A tile of P or dS is at least a panel wide, even if there are fewer queries.
@@ -56,16 +64,7 @@ class Kernel {
     static constexpr int kSlices = Config::B_r / kSliceCols;
   };
 
-  FA_DEVICE Kernel(const Params& params, const KeyBlock& block) : params_(params), block_(block) {}
-
-  // Blocks that wait for their turn rely on earlier tickets having started. Nothing promises that
-  // of block numbers.
-  static FA_DEVICE int ticket(Steps schedule) {
-    if constexpr (!Config::deterministic) return ptx::block_index();
-    if (ptx::thread_index() == 0) ptx::store_shared(p().address, schedule.take_ticket());
-    ptx::sync_block();
-    return ptx::uniform(ptx::load_shared<int>(p().address));
-  }
+  FA_DEVICE explicit Kernel(const Params& params) : params_(params) {}
 
   FA_DEVICE void work() const {
     const Steps schedule{params_};
@@ -73,32 +72,34 @@ class Kernel {
     Dv dv;
     dk.clear();
     dv.clear();
-    Step step = schedule.first_step(block_);
-    if (block_.steps > 0) {
-      Copy::request(k(), key_rows(problem().k), Extent{block_.keys(), problem().d_head});
-      Copy::request(v(), key_rows(problem().v), Extent{block_.keys(), problem().d_value});
-      request_step(step, 0);
+    int steps = ptx::uniform(block().steps);
+    if (steps > 0) {
+      Copy::request(k(), key_rows(problem().k), Extent{block().keys(), problem().d_head});
+      Copy::request(v(), key_rows(problem().v), Extent{block().keys(), problem().d_value});
+      request_step(schedule.first_step(block()), stage_for(steps));
     }
 
-    FA_NO_UNROLL for (int done = 0; done < block_.steps; done++) {
-      const int stage = u32(done) % Config::stages;
-      const Step next = schedule.step_after(block_, step);
-      const bool more = done + 1 < block_.steps;
+    FA_NO_UNROLL for (; steps > 0; steps--) {
+      const int stage = stage_for(steps);
       Copy::await();
-      if (Config::stages == 2 && more) request_step(next, stage ^ 1);
+      if (Config::stages == 2 && steps > 1) {
+        request_step(schedule.step_after(block(), notes(stage).step()), stage ^ 1);
+      }
 
-      write_p_and_ds(step, stage);
+      write_p_and_ds(stage);
       ptx::sync_block();
       multiply_add<Element>(dv.fragments, ByQueries{{p(), Dv::row()}},
                             ColumnsOf{d_o(stage), Dv::col()});
       multiply_add<Element>(dk.fragments, ByQueries{{ds(), Dk::row()}},
                             ColumnsOf{q(stage), Dk::col()});
-      if (Config::stages == 1 && more) {
+
+      // With one stage, dQ is all there is to cover the next loads.
+      const Step step = notes(stage).step();
+      if (Config::stages == 1 && steps > 1) {
         ptx::sync_block();
-        request_step(next, 0);
+        request_step(schedule.step_after(block(), step), 0);
       }
       add_dq(step);
-      step = next;
     }
 
     // dK and dV leave through the tiles of K and V.
@@ -106,33 +107,34 @@ class Kernel {
     write_tile(k(), dk, problem().scale);
     write_tile(v(), dv, 1);
     ptx::sync_block();
-    Copy::store(k(), key_rows(params_.d_k), Extent{block_.keys(), problem().d_head});
-    Copy::store(v(), key_rows(params_.d_v), Extent{block_.keys(), problem().d_value});
+    Copy::store(k(), key_rows(params_.d_k), Extent{block().keys(), problem().d_head});
+    Copy::store(v(), key_rows(params_.d_v), Extent{block().keys(), problem().d_value});
   }
 
   FA_DEVICE void request_step(const Step& step, int stage) const {
-    static_assert(Stats::kBytes <= kThreads * sizeof(Chunk), "each thread copies one chunk");
-    const Chunk* chunks = reinterpret_cast<const Chunk*>(Steps{params_}.stats_of(block_, step));
-    if (const u32 i = ptx::thread_index(); i < Stats::kBytes / sizeof(Chunk)) {
-      ptx::copy_async(stats(stage) + i * sizeof(Chunk), chunks + i);
-    }
+    constexpr int kChunks = SharedStats<Config::B_r>::kBytes / sizeof(Chunk);
+    static_assert(kChunks <= kThreads, "each thread copies one chunk of the stats");
+    const Chunk* stats = reinterpret_cast<const Chunk*>(Steps{params_}.stats_of(block(), step));
+    const int i = ptx::thread_index();
+    if (i == 0) ptx::store_shared(notes(stage).address, step);
+    if (i < kChunks) ptx::copy_async(notes(stage).stats().address + i * sizeof(Chunk), stats + i);
     Copy::request(q(stage), query_rows(problem().q, step), Extent{step.rows, problem().d_head});
     Copy::request(d_o(stage), query_rows(params_.d_o, step), Extent{step.rows, problem().d_value});
   }
 
-  FA_DEVICE void write_p_and_ds(const Step& step, int stage) const {
-    using Gradient = ScoreGradient<Element, Traits, Scores::kCols>;
-    const u32 own_stats = stats(stage) + Scores::col() / kFragmentRows * sizeof(RowStats);
-    const Gradient gradient{problem(), {own_stats}};
-    const Care care{gradient.stats.has_references(), bool(step.masked)};
+  FA_DEVICE void write_p_and_ds(int stage) const {
+    const u32 own_stats =
+        notes(stage).stats().address + Scores::col() / kFragmentRows * sizeof(RowStats);
+    const ScoreGradient<Element, Traits, Scores::kCols> gradient{problem(), {own_stats}};
+    const Care care = notes(stage).care();
 
     Scores scores, d_weights;
     multiply<Element>(scores.fragments, RowsOf{k(), Scores::row()},
                       RowsOf{q(stage), Scores::col()});
     FA_UNROLL for (int i = 0; i < Scores::kFragments; i++) {
-      const Place place{block_.sequence, step.head, step.first_query + Scores::col(),
-                        block_.first_key + Scores::row(i)};
-      const auto weights = gradient.weigh(scores.fragments[i], care, [&] { return place; });
+      const auto weights = gradient.weigh(scores.fragments[i], care, [&] {
+        return Place::of(block(), notes(stage).step(), Scores::row(i), Scores::col());
+      });
       store_fragment(p(), weights, Scores::row(i), Scores::col());
     }
     multiply<Element>(d_weights.fragments, RowsOf{v(), Scores::row()},
@@ -167,14 +169,14 @@ class Kernel {
   }
 
   FA_DEVICE StridedRows<Element> key_rows(const TensorRef& tensor) const {
-    const Sequence& sequence = block_.sequence;
-    return {
-        tensor.at<Element>(sequence.kv_batch, sequence.k_start + block_.first_key, block_.kv_head),
-        tensor.row_stride};
+    const Sequence sequence = block().sequence;
+    return {tensor.at<Element>(sequence.kv_batch, sequence.k_start + block().first_key,
+                               block().kv_head),
+            tensor.row_stride};
   }
 
   FA_DEVICE StridedRows<Element> query_rows(const TensorRef& tensor, const Step& step) const {
-    const Sequence& sequence = block_.sequence;
+    const Sequence sequence = block().sequence;
     return {tensor.at<Element>(sequence.batch, sequence.q_start + step.first_query, step.head),
             tensor.row_stride};
   }
@@ -188,10 +190,11 @@ class Kernel {
   static FA_DEVICE ScoreTile ds() { return {at(kPOffset + ScoreTile::kBytes)}; }
   static FA_DEVICE QTile q(int stage) { return {at(kQOffset + stage * kStageBytes)}; }
   static FA_DEVICE DoTile d_o(int stage) { return {q(stage).address + QTile::kBytes}; }
-  static FA_DEVICE u32 stats(int stage) { return at(kStatsOffset + stage * Stats::kBytes); }
+  static FA_DEVICE Notes notes(int stage) { return {at(kNotesOffset + stage * Notes::kBytes)}; }
+  static FA_DEVICE KeyBlock block() { return ptx::load_shared<KeyBlock>(at(kBlockOffset)); }
+  static FA_DEVICE int stage_for(u32 steps_left) { return steps_left % Config::stages; }
 
   const Params& params_;
-  const KeyBlock& block_;
 };
 
 }  // namespace fa::backward::portable

@@ -28,15 +28,18 @@ struct WarpShare {
   Accumulator<kCols> fragments[kFragments];
 
   static FA_DEVICE int row(int fragment = 0) {
-    return (u32(ptx::warp_index()) / kAcross * kFragments + fragment) * kFragmentRows;
+    return (warp() / kAcross * kFragments + fragment) * kFragmentRows;
   }
 
-  static FA_DEVICE int col() { return u32(ptx::warp_index()) % kAcross * kCols; }
+  static FA_DEVICE int col() { return warp() % kAcross * kCols; }
 
   FA_DEVICE void clear() {
     FA_UNROLL for (auto& fragment : fragments)
       fragment.clear();
   }
+
+ private:
+  static FA_DEVICE u32 warp() { return u32(ptx::thread_index()) / kWarpSize; }
 };
 
 }  // namespace fa::backward::portable
