@@ -106,6 +106,7 @@ def _ladder(parser: argparse.ArgumentParser) -> None:
     add("--kernels", action="append", default=[], metavar="NAME", help="more rivals for best")
     add("--dtype", type=flags.one(DType.parse), default=DType.FP16, help="fp16 (default) or bf16")
     add("--seq-len", type=positive_int, default=4096, help="default: %(default)s")
+    add("--batch", type=positive_int, help="default: the standard workload's")
     add("--chart", type=Path, metavar="FILE", help="draw the chart, as a PNG")
     add("--times-only", action="store_true", help="skip the emulator and the disassembler")
     flags.add_timing_flags(parser)

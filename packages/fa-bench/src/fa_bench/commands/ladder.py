@@ -21,7 +21,7 @@ from fa_bench.timing import check_fits, time_kernels
 from fa_bench.untimed import emulate_small
 from fa_configs.sets import resolve_kernels
 from fa_configs.steps import Step
-from fa_configs.workload import Workload
+from fa_configs.workload import Workload, standard_batch
 from fa_kernels.planning.plan import Target
 from fa_profile.command import EXIT_CHECK_FAILED, CommandError, warn
 from fa_profile.output import Column, Row, open_output, write_rows
@@ -53,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.chart:
         from fa_bench.plots import ladder_png  # so that a missing matplotlib shows at once
     target = target_of(arguments)
-    workload = Workload.standard(arguments.seq_len, dtype=arguments.dtype)
+    batch = arguments.batch or standard_batch(arguments.seq_len)
+    workload = Workload.standard(arguments.seq_len, batch=batch, dtype=arguments.dtype)
     steps, kernels = _choose(arguments, workload, target)
     builds = build_all({workload: kernels}, target)
     fixed = [fixed_kernel(step, workload.dtype) for step in steps]

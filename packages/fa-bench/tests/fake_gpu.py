@@ -1,0 +1,104 @@
+"""A stand-in for `fa_bench.device.Gpu`. The emulator runs the kernels, and the clock is made up."""
+
+import contextlib
+import os
+import time
+
+import torch
+
+import fa_kernels
+from fa_bench.results import Sample
+from fa_kernels.emulator.backend import EmulatorBackend
+from fa_kernels.planning.plan import Target
+from fa_kernels.runtime.backend import cpu_backend
+
+NAME = "Fake GPU"
+REFERENCE_MS = 2.0
+KERNEL_MS = 1.0
+
+
+class FakeMonitor:
+    def describe(self):
+        return {"driver": "0.0"}
+
+
+class FakeGpu:
+    """`quirks` maps part of a kernel's symbol to its milliseconds, or to what goes wrong with it."""
+
+    device = torch.device("cpu")
+    memory_bytes = 1 << 30
+    monitor = FakeMonitor()
+
+    def __init__(self, quirks=None, arch="sm_90a"):
+        self.quirks = quirks or {}
+        self.target = Target(arch, NAME, 3)
+        self.arch, self.name, self.sm_count = arch, NAME, 3
+        self.max_shared_bytes = EmulatorBackend(arch, 3).max_shared_bytes
+        self.launched = []
+        self.sampled = []
+        self.interrupt_after = None
+        self.locks = []
+        self._ms = None
+        self._context_lost = False
+
+    @contextlib.contextmanager
+    def open(self, lock_clocks=False):
+        self.locks.append(lock_clocks)
+        with fa_kernels.emulate(self.arch), cpu_backend(self):
+            yield self
+
+    def prepare(self, launch):
+        symbol, run = launch.source.symbol, EmulatorBackend(self.arch, 3).prepare(launch)
+        quirk = next((quirk for part, quirk in self.quirks.items() if part in symbol), KERNEL_MS)
+
+        def launch_it(*tensors):
+            self.launched.append(symbol)
+            self._ms = quirk if isinstance(quirk, float) else KERNEL_MS
+            if quirk == "hangs":
+                time.sleep(600)
+            if quirk == "dies":
+                os._exit(1)
+            self._context_lost |= quirk == "faults"
+            run(*tensors)
+            if quirk == "wrong":
+                tensors[-1].mul_(1.5)
+
+        return launch_it
+
+    def synchronize(self):
+        if self._context_lost:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nmore")
+
+    def capture(self, call):
+        self._ms = REFERENCE_MS
+        results = call()
+        values = [result.detach().clone() for result in results]
+
+        def replay():
+            for result, value in zip(results, values, strict=True):
+                result.detach().copy_(value)
+
+        replay.ms = self._ms
+        return replay, results
+
+    def sample(self, replay, regime):
+        if len(self.sampled) == self.interrupt_after:
+            raise KeyboardInterrupt
+        self.sampled.append((replay.ms, regime))
+        if regime.value == "sustained":
+            return Sample(1.25 * replay.ms, 1500, ("power cap",))
+        return Sample(replay.ms, 1980, ())
+
+    def mark(self):
+        self.launched.append("spin_kernel")
+
+    @contextlib.contextmanager
+    def profiled(self):
+        self.launched.append("start")
+        yield
+        self.launched.append("stop")
+
+
+def open_fresh(quirks, lock_clocks=False):
+    """For the tuning worker, which cannot share an object with the test."""
+    return FakeGpu(quirks).open(lock_clocks)

@@ -1,0 +1,111 @@
+import csv
+import io
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+from fake_gpu import NAME, open_fresh
+
+from fa_bench import device, tune_worker
+from fa_configs.enums import DType
+from fa_configs.steps import get_step
+from fa_configs.tuning import read_tuning
+from fa_kernels import tuned
+
+SMALL = "tune --seq-lens 128 --batch 1 --heads 1 --num-repeats 2 --csv"
+LAZY = str(get_step("src_22").default_config(DType.BF16))
+PORTABLE = "(BF16, 128, 64, 64, 4): async+swizzled+load_0_0_0_tiles"
+BASIC = str(get_step("src_17").default_config(DType.BF16))
+
+
+@pytest.fixture
+def tune(bench, monkeypatch):
+    monkeypatch.setattr(device, "has_gpu", lambda: True)
+
+    def run(flags, kernels, quirks):
+        monkeypatch.setattr(device, "open_gpu", partial(open_fresh, quirks))
+        done = bench(f"{SMALL} {flags}", *(f"--kernels={name}" for name in kernels))
+        rows = csv.DictReader(io.StringIO(done.out))
+        return done, {row["Kernel Name"]: row["Status"] for row in rows}
+
+    yield run
+    tuned._read_once.cache_clear()
+
+
+def saved():
+    return {key.causal: str(each) for key, each in read_tuning(tuned.tuning_path(NAME)).items()}
+
+
+def test_the_winner_is_saved_and_then_used(tune, bench):
+    done, status = tune("", [PORTABLE, LAZY], {"lazy": 0.5})
+    assert done.status == 0
+    assert list(status.values()) == ["winner", "current", ""]
+    assert saved() == {False: LAZY}
+    assert [path.name for path in Path("tuning").iterdir()] == ["fake-gpu.json"]
+
+    tuned._read_once.cache_clear()
+    timed = bench("time --seq-lens 128 --batch 1 --heads 1 --references none --json")
+    assert json.loads(timed.out)["measurements"][0]["config"] == LAZY
+
+
+def test_a_tie_keeps_the_current_config_and_a_dry_run_saves_nothing(tune):
+    _, status = tune("--dry-run", [LAZY], {})
+    assert "winner, current" in status.values()
+    assert saved() == {}
+
+
+def test_wrong_crashing_and_hanging_configs_are_dropped(tune):
+    quirks = {"lazy": "wrong", "swizzled": "faults", "plain": "hangs"}
+    done, status = tune("--timeout 3", [LAZY, PORTABLE, BASIC], quirks)
+    assert status[LAZY].startswith("wrong: its error is")
+    assert status[PORTABLE] == "crashed: CUDA error: an illegal memory access was encountered"
+    assert status[BASIC] == "hung for 3 s"
+    assert (done.status, next(iter(status.values()))) == (0, "winner, current")
+
+
+def test_with_no_survivor_nothing_is_saved(tune):
+    done, status = tune("", [LAZY], {"hopper": "dies"})
+    assert (done.status, status[LAZY], saved()) == (1, "crashed: the process died", {})
+
+
+def test_an_interrupted_search_resumes(tune, monkeypatch):
+    race, raced = tune_worker.Worker.race, []
+
+    def interrupt_the_second(worker, workload, *rest):
+        raced.append(workload.seq_k)
+        if len(raced) == 2:
+            raise KeyboardInterrupt
+        return race(worker, workload, *rest)
+
+    monkeypatch.setattr(tune_worker.Worker, "race", interrupt_the_second)
+    arguments = ("--seq-lens 128,256", [LAZY, PORTABLE], {"lazy": 0.5, "swizzled": "wrong"})
+    done, _ = tune(*arguments)
+    assert (done.status, saved()) == (130, {})
+    done, status = tune(*arguments)
+    assert "Resuming" in done.err
+    assert raced == [128, 256, 256]
+    assert status[PORTABLE].startswith("wrong")
+    assert saved() == {False: LAZY}
+
+
+def test_an_unusable_tuning_file_is_refused_first_and_left_alone(tune):
+    path = tuned.tuning_path(NAME)
+    path.parent.mkdir()
+    path.write_text("{")
+    done, _ = tune("", [LAZY], {})
+    assert (done.status, path.read_text()) == (2, "{")
+    assert "cannot use the tuning file" in done.err
+
+
+def test_pruning_needs_no_gpu(bench, no_gpu):
+    expected = {
+        LAZY: "model: a Hopper config needs sm_90a",
+        "(BF16, 128, 16, 128, 1): async+swizzled+load_2_2_2_tiles": "model: 1 warps an SM",
+        "(BF16, 128, 128, 64, 4): async+swizzled+load_0_0_0_tiles": "spills",
+    }
+    done = bench("tune --arch sm_86 --seq-lens 512 --json", *(f"--kernels={k}" for k in expected))
+    status = {row["config"]: row["status"] for row in json.loads(done.out)}
+    assert done.status == 0
+    assert all(status[name].startswith(start) for name, start in expected.items()), status
+    assert not Path("tuning").exists()
