@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fa_kernels.attention import flash_attn_func, flash_attn_varlen_func
     from fa_kernels.direct import forward, forward_timed
     from fa_kernels.emulator import emulate
+    from fa_kernels.huggingface import register_transformers
     from fa_kernels.kvcache import flash_attn_with_kvcache
     from fa_kernels.merge import merge_attention
     from fa_kernels.sdpa import scaled_dot_product_attention
@@ -21,6 +22,7 @@ __all__ = [
     "forward_timed",
     "merge_attention",
     "precompile",
+    "register_transformers",
     "scaled_dot_product_attention",
 ]
 
@@ -34,6 +36,7 @@ _MODULES = {
     "forward_timed": "direct",
     "merge_attention": "merge",
     "precompile": "warmup",
+    "register_transformers": "huggingface",
     "scaled_dot_product_attention": "sdpa",
 }
 

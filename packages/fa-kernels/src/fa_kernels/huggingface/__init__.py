@@ -1,0 +1,23 @@
+"""Our kernels as an `attn_implementation` of Hugging Face transformers.
+
+Once per forward pass, masks.py reads the model's pattern (patterns.py) and chooses how to lay the
+batch out for the kernels (layouts.py). Each layer then calls attention.py, which follows that.
+"""
+
+NAME = "fa_kernels"  # transformers would treat a name with "flash" in it as FlashAttention's own
+
+
+def register_transformers() -> str:
+    """Lets models be loaded with `attn_implementation="fa_kernels"`, and returns that name."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+    except ImportError as error:
+        raise ImportError(
+            "register_transformers needs transformers 5: pip install 'transformers>=5.17'"
+        ) from error
+    from fa_kernels.huggingface.attention import attention
+    from fa_kernels.huggingface.masks import make_mask
+
+    AttentionInterface.register(NAME, attention)
+    AttentionMaskInterface.register(NAME, make_mask)
+    return NAME

@@ -1,0 +1,142 @@
+"""The ways in which a padded or packed batch reaches the kernels.
+
+A layout holds the index tensors of one forward pass. Its `attend` takes (batch, seq, heads, d)
+tensors and the score options of one layer. Layers may be on different devices.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fa_kernels.attention import flash_attn_func, flash_attn_varlen_func
+from fa_kernels.kvcache import flash_attn_with_kvcache
+
+
+class Window(NamedTuple):
+    """As `window_size`: how far a query sees to each side, or -1 for all the way."""
+
+    left: int = -1
+    right: int = -1
+
+    @property
+    def is_causal(self) -> bool:
+        return self.right == 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.left < 0 and self.right < 0
+
+
+class Layout(Protocol):
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Dense:
+    """No padding that matters, and the last query is at the last key."""
+
+    window: Window
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        out: Tensor
+        if q.shape[1] == 1 and not torch.is_grad_enabled():
+            # One query needs no mask once the keys behind its window are cut off.
+            first = 0 if self.window.left < 0 else -self.window.left - 1
+            out = flash_attn_with_kvcache(q, k[:, first:], v[:, first:], **scores)
+        else:
+            out = flash_attn_func(q, k, v, window_size=self.window, **scores)
+        return out
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Each row's keys are one run, which the kernel reads in place. No gradients."""
+
+    window: Window
+    starts: Tensor
+    ends: Tensor
+    rows: Tensor | None = None  # the row of k and v for each of q's
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        out: Tensor = flash_attn_with_kvcache(
+            q,
+            k,
+            v,
+            cache_leftpad=self.starts.to(q.device),
+            cache_seqlens=self.ends.to(q.device),
+            cache_batch_idx=None if self.rows is None else self.rows.to(q.device),
+            window_size=self.window,
+            **scores,
+        )
+        return out
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The batch, read row after row, is whole sequences end to end."""
+
+    window: Window
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        out: Tensor = flash_attn_varlen_func(
+            *(x.flatten(0, 1) for x in (q, k, v)),
+            self.cu_seqlens_q.to(q.device),
+            self.cu_seqlens_k.to(q.device),
+            q.shape[1],
+            k.shape[1],
+            window_size=self.window,
+            **scores,
+        )
+        return out.view(*q.shape[:-1], v.shape[-1])
+
+
+@dataclass(frozen=True)
+class Unpadded:
+    """Moves the padding behind the last sequence, where it is ignored. No shape depends on it."""
+
+    packed: Packed
+    key_order: Tensor
+    query_order: Tensor | None = None
+    output_order: Tensor | None = None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        k, v = (_reorder(x, self.key_order) for x in (k, v))
+        out = self.packed.attend(_reorder(q, self.query_order), k, v, **scores)
+        return _reorder(out, self.output_order)
+
+
+@dataclass(frozen=True)
+class QueryByQuery:
+    """With the holes closed up, each query's keys are a span of its own. No gradients."""
+
+    spans: Spans
+    key_order: Tensor  # (batch, keys)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        order = self.key_order.to(q.device)[:, :, None, None]
+        k, v = (x.gather(1, order.expand_as(x)) for x in (k, v))
+        out = self.spans.attend(q.flatten(0, 1)[:, None], k, v, **scores)
+        return out.view(*q.shape[:-1], v.shape[-1])
+
+
+@dataclass(frozen=True)
+class ExactLastQuery:
+    """Outputs at padding mean nothing, but `generate` reads the last one even if it is padding."""
+
+    all_queries: Layout
+    last_query: Layout
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        out = self.all_queries.attend(q, k, v, **scores)
+        out[:, -1:] = self.last_query.attend(q[:, -1:], k, v, **scores)
+        return out
+
+
+def _reorder(tokens: Tensor, order: Tensor | None) -> Tensor:
+    if order is None:
+        return tokens
+    return tokens.flatten(0, 1).index_select(0, order.to(tokens.device)).view(tokens.shape)

@@ -1,0 +1,157 @@
+"""Whole models against the same models with eager attention."""
+
+import pytest
+import torch
+
+from fa_kernels.reference import GRADIENT_FACTOR
+
+DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
+SIDES = ["none", "left", "right"]
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+@torch.no_grad()
+def test_logits_of_padded_batches(models, batch, kind):
+    trio = models(kind)
+    for tokens, mask in map(batch, SIDES):
+        trio.assert_agree(lambda model, t=tokens, m=mask: model(t, m).logits[m.bool()])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generate(models, batch, kind, cache):
+    """Right padding becomes a hole. The short prompts fill their window while generating."""
+    trio = models(kind)
+    # Padding as long as the window would leave the last query no key, and its output no meaning.
+    prompts = [batch("none"), batch("left"), batch("right", (21, 19, 15))]
+    for tokens, mask in [*prompts, batch("left", (6, 2))]:
+        trio.assert_generate_alike(tokens, mask, cache_implementation=cache, disable_compile=True)
+
+
+def test_generate_with_a_model_that_inspects_the_finished_mask(models, batch):
+    models("gpt2").assert_generate_alike(
+        *batch("left"), cache_implementation="static", disable_compile=True
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@torch.no_grad()
+def test_a_second_padded_turn_continues_the_cache(models, batch, kind):
+    tokens, mask = batch("left", (9, 6, 2))
+
+    def second_turn(model):
+        cache = model(tokens, mask).past_key_values
+        return model(tokens, mask.repeat(1, 2), past_key_values=cache).logits[mask.bool()]
+
+    models(kind).assert_agree(second_turn)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@torch.no_grad()
+def test_packed_position_ids_keep_documents_apart(models, batch, kind):
+    tokens, _ = batch("none", (21, 21))
+    rows = [torch.cat([torch.arange(n) for n in row]) for row in ((12, 1, 8), (4, 17))]
+    positions = torch.stack(rows).to(tokens.device)
+    models(kind).assert_agree(
+        lambda model: model(tokens, position_ids=positions, use_cache=False).logits
+    )
+
+
+@torch.no_grad()
+def test_the_flattening_collators_offsets_keep_documents_apart(models, batch):
+    from transformers import DataCollatorWithFlattening
+
+    trio = models("mistral")
+    tokens, _ = batch("none", (21,))
+    documents = tokens.split([12, 9], dim=1)
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    inputs = collate([{"input_ids": document[0].tolist()} for document in documents])
+    inputs = {k: v.to(tokens.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
+
+    def logits(model):
+        if model is trio.ours:
+            return model(**inputs).logits
+        return torch.cat([model(document).logits for document in documents], dim=1)
+
+    trio.assert_agree(logits)
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@torch.no_grad()
+def test_encoders(models, batch, kind):
+    trio = models(kind, auto="AutoModel")
+    for tokens, mask in map(batch, SIDES):
+        trio.assert_agree(lambda model, t=tokens, m=mask: model(t, m).last_hidden_state[m.bool()])
+
+
+@torch.no_grad()
+def test_a_decoder_can_be_made_bidirectional(models, batch):
+    tokens, mask = batch("right")
+    models("llama").assert_agree(lambda model: model(tokens, mask, is_causal=False).logits)
+
+
+def test_cross_attention(models, batch):
+    trio = models("bart", auto="AutoModelForSeq2SeqLM")
+    tokens, mask = batch("right")
+    trio.assert_agree(lambda model: model(tokens, mask, decoder_input_ids=tokens[:, :3]).logits)
+    trio.assert_generate_alike(tokens, mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "side"), [("llama", "right"), ("gemma2", "left"), ("gpt_oss", "left")]
+)
+def test_gradients_through_padded_batches(models, batch, kind, side):
+    trio = models(kind)
+    tokens, mask = batch(side)
+    gradients = {}
+    for model in (trio.ours, trio.plain, trio.exact):
+        logits = model.train()(tokens, mask).logits[mask.bool()]
+        torch.nn.functional.cross_entropy(logits.float(), tokens[mask.bool()].roll(1)).backward()
+        gradients[model] = {name: value.grad for name, value in model.named_parameters()}
+    for name in gradients[trio.ours]:
+        if "self_attn" in name and not name.endswith("bias"):
+            trio.assert_agree(lambda model, name=name: gradients[model][name], GRADIENT_FACTOR)
+
+
+@torch.no_grad()
+def test_a_float32_model_runs_under_autocast(models, batch):
+    trio = models("llama")
+    trio.ours.float()
+    tokens, mask = batch("left")
+
+    def logits(model):
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=model is trio.ours):
+            return model(tokens, mask).logits[mask.bool()]
+
+    trio.assert_agree(logits)
+
+
+@pytest.mark.parametrize("target", ["sm_90a"], indirect=True)
+class TestCompiled:
+    @pytest.fixture(autouse=True)
+    def fresh_compiler(self):
+        torch.compiler.reset()
+
+    @pytest.mark.parametrize("padded", [True, False])
+    def test_a_forward_pass_is_one_graph(self, models, batch, padded):
+        trio = models("mistral", num_hidden_layers=1)
+        trio.ours.compile(backend="eager", fullgraph=True)
+        tokens, mask = batch("left" if padded else "none")
+        given = mask if padded else None
+        trio.assert_agree(lambda model: model(tokens, given, use_cache=False).logits[mask.bool()])
+
+    def test_generate_compiles_its_step_once(self, models, batch):
+        from transformers import CompileConfig
+
+        graphs = []
+
+        def backend(graph, _):
+            graphs.append(graph)
+            return graph
+
+        config = CompileConfig(fullgraph=True, backend=backend, mode=None)
+        config._compile_all_devices = True
+        models("llama", num_hidden_layers=1).assert_generate_alike(
+            *batch("left"), cache_implementation="static", compile_config=config
+        )
+        assert len(graphs) == 1
