@@ -156,3 +156,22 @@ print(nvrtc.compile_text("__global__ void k() {}", "k", ["-arch=sm_80"], "CUBIN"
     launcher, magic = everything.run("python", "-c", script).splitlines()
     assert Path(launcher).is_relative_to(everything.folder)
     assert magic == "ELF"
+
+
+def test_fa_bench_runs_a_step_of_the_ladder(everything):
+    table = everything.run("fa-bench", "time", "--version", "src_15", "--seq-lens", "512")
+    assert "src_15" in table
+
+
+def test_flash_attn_func_runs(everything):
+    script = """
+import torch, fa_kernels
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+q, k, v = torch.randn(3, 1, 128, 1, 128, dtype=torch.bfloat16, device=device)
+with fa_kernels.emulate("sm_90a"):
+    out = fa_kernels.flash_attn_func(q, k, v)
+q, k, v, out = (tensor.squeeze().double() for tensor in (q, k, v, out))
+print((out - (q @ k.T / 128**0.5).softmax(-1) @ v).abs().max().item())
+"""
+    assert float(everything.run("python", "-c", script)) < 1e-2
