@@ -43,7 +43,7 @@ def flash_attn_func(
         return_attn_probs: Return (out, lse, None).
         sinks: (heads,). One more logit for each row, in the softmax's denominator only.
         return_lse: Return (out, lse). The log-sum-exp is float32, (batch, heads, seq_q).
-        config: The kernel to run, in place of the tuned or default one.
+        config: The forward or the backward kernel to run, in place of the tuned or default one.
 
     Returns:
         (batch, seq_q, heads, d_value). A row that sees no key gives 0, and a log-sum-exp of -inf.

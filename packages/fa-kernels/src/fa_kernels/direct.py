@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fa_configs.config import KernelConfig
+from fa_configs.enums import Pass
 from fa_kernels.arguments import require_config, require_tensors
 from fa_kernels.dispatch import PreparedPlan, Tensors, prepare
 from fa_kernels.planning.call import Options
@@ -60,6 +61,8 @@ def _prepare(
     config: KernelConfig, version: str | None, arguments: dict[str, Any]
 ) -> tuple[PreparedPlan, Tensors]:
     require_config(config)
+    if config.PASS is not Pass.FORWARD:
+        raise ValueError(f"config must be a forward config, not {config}")
     tensors = {
         name: tensor for name, tensor in arguments.items() if name != "o" or tensor is not None
     }

@@ -11,6 +11,10 @@ from fa_kernels.planning.backward import plan_backward
 from fa_kernels.planning.call import Options
 
 LEARNABLE = ("q", "k", "v", "sinks")
+NO_CACHE_GRADIENTS = (
+    "gradients through a KV cache or block_table are not supported: train with flash_attn_func, "
+    "or with flash_attn_varlen_func on keys that are not paged"
+)
 
 # Gives the gradient of each of LEARNABLE that the call has, in that order.
 BackwardPass = Callable[[Tensors, Options], list[Tensor]]
@@ -36,7 +40,7 @@ def differentiate(
     """The gradients of a saved call, by the names of its tensors."""
     tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     if "block_table" in tensors:
-        raise NotImplementedError("gradients through block_table are not supported")
+        raise NotImplementedError(NO_CACHE_GRADIENTS)
     tensors["d_o"] = torch.zeros_like(tensors["o"]) if d_out is None else d_out
     if d_lse is not None:
         tensors["d_lse"] = d_lse

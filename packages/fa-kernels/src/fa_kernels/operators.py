@@ -119,3 +119,12 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
 
 
 attention.register_autograd(_differentiate, setup_context=_save)
+
+
+@torch.library.custom_op("fa_kernels::refuse_gradients", mutates_args=())
+def refuse_gradients(d_out: Tensor) -> Tensor:
+    """An operator, so that a compiled backward pass raises when it runs, not when it is traced."""
+    raise NotImplementedError(gradients.NO_CACHE_GRADIENTS)
+
+
+refuse_gradients.register_fake(lambda d_out: d_out.new_empty(()))

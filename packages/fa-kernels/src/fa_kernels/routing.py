@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fa_kernels import gradients, operators
 from fa_kernels.arguments import autocast, require_config, require_tensors
@@ -21,16 +22,31 @@ def attend(tensors: Tensors, options: Options) -> Any:
     """The output, or if `options` ask for it the output and the log-sum-exp."""
     if options.config is not None:
         require_config(options.config)
-    if _needs_operator(tensors):
-        pair = _through_operator(tensors, options)
-    elif not _needs_gradients(tensors):
-        results = execute(plan_forward, tensors, options)
-        pair = results["o"], results.get("lse")
-    elif options.kv_cache:
-        pair = _through_operator(tensors, options)
+    if watched := _needs_operator(tensors):
+        require_tensors(tensors, kv_cache=options.kv_cache)
+        tensors = autocast(tensors, kv_cache=options.kv_cache)
+
+    if not _needs_gradients(tensors):
+        pair = _run(tensors, options, watched)
+    elif options.kv_cache or "block_table" in tensors:
+        with torch.no_grad():
+            pair = _run(tensors, options, watched)
+        learnt = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        pair = _RefuseGradients.apply(*pair, *learnt)  # type: ignore[no-untyped-call]
+    elif watched:
+        pair = _run(tensors, options, watched)
     else:
         pair = _Attention.apply(tensors, options, *tensors.values())  # type: ignore[no-untyped-call]
     return pair if options.return_lse else pair[0]
+
+
+def _run(tensors: Tensors, options: Options, through_operator: bool) -> Any:
+    if not through_operator:
+        results = execute(plan_forward, tensors, options)
+        return results["o"], results.get("lse")
+    if options.kv_cache:
+        return operators.attention_with_kvcache(*operators.KV_CACHE.flatten(tensors, options))
+    return operators.attention(*operators.ATTENTION.flatten(tensors, options))
 
 
 def _needs_operator(tensors: Tensors) -> bool:
@@ -47,20 +63,9 @@ def _needs_operator(tensors: Tensors) -> bool:
 
 
 def _needs_gradients(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors.values())
-
-
-def _through_operator(tensors: Tensors, options: Options) -> Any:
-    require_tensors(tensors, kv_cache=options.kv_cache)
-    tensors = autocast(tensors, kv_cache=options.kv_cache)
-    if not options.kv_cache:
-        return operators.attention(*operators.ATTENTION.flatten(tensors, options))
-    with torch.no_grad():
-        results = operators.attention_with_kvcache(*operators.KV_CACHE.flatten(tensors, options))
-    learnt = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    if learnt and torch.is_grad_enabled():
-        return _RefuseGradients.apply(*results, *learnt)  # type: ignore[no-untyped-call]
-    return results
+    if forward_ad._current_level >= 0:
+        return True  # so that autograd refuses a tangent, which would otherwise be dropped
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
 
 
 class _Attention(torch.autograd.Function):
@@ -87,12 +92,11 @@ class _RefuseGradients(torch.autograd.Function):
     """Decoding outside `no_grad` is common and harmless, so only a backward pass is refused."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, lse: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return out.clone(), lse.clone()
+    def forward(ctx: Any, out: Tensor, lse: Tensor | None, *inputs: Tensor) -> Any:
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        return out.clone(), None if lse is None else lse.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise NotImplementedError(
-            "gradients through a KV cache are not supported: use flash_attn_func to train, and "
-            "torch.no_grad() around flash_attn_with_kvcache"
-        )
+    def backward(ctx: Any, d_out: Tensor, _: Tensor | None) -> Any:
+        never = operators.refuse_gradients(d_out)
+        return None, None, *(never.expand(shape) for shape in ctx.shapes)

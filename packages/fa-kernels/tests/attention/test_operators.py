@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -114,16 +115,30 @@ def test_autocast_casts_the_inputs_but_not_a_cache(fa):
     assert torch.equal(caches[0][:, 5], k[:, 0].bfloat16())
 
 
-def test_caches_run_with_gradients_on_but_refuse_a_backward_pass(fa):
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_caches_run_with_gradients_on_but_refuse_a_backward_pass(fa, wrap):
     q, k, v = fa.qkv(3, 32)
-    q.requires_grad_()
-    out, _ = fa.cached(q, k, v, num_splits=2)
-    with pytest.raises(NotImplementedError, match="KV cache"):
-        out.sum().backward()
-    offsets = fa.offsets([3]), fa.offsets([32])
-    out, _ = fa.ragged(q[0], k, v, *offsets, block_table=fa.int32([[0]]), causal=True)
-    with pytest.raises(NotImplementedError, match="block_table"):
-        out.sum().backward()
+    offsets, table = (fa.offsets([3]), fa.offsets([32])), fa.int32([[0]])
+
+    def cached(q):
+        return fa_kernels.flash_attn_with_kvcache(q, k, v, num_splits=2)
+
+    def paged(q):
+        return fa_kernels.flash_attn_varlen_func(
+            q[0], k, v, *offsets, 3, 32, causal=True, block_table=table
+        )
+
+    for attend in (cached, paged):
+        out = wrap(attend)(q.clone().requires_grad_())
+        assert torch.equal(out, attend(q))
+        with pytest.raises(NotImplementedError, match="KV cache or block_table"):
+            out.sum().backward()
+
+
+def test_a_forward_mode_tangent_is_refused(fa):
+    q, k, v = fa.qkv(20)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode AD"):
+        fa_kernels.flash_attn_func(forward_ad.make_dual(q, q), k, v)
 
 
 @pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])

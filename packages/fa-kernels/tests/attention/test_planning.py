@@ -9,7 +9,7 @@ import torch
 
 import fa_kernels
 from fa_configs import DType, Workload
-from fa_configs.defaults import default_config
+from fa_configs.defaults import default_backward_config, default_config
 from fa_configs.enums import Pass
 from fa_configs.identity import find_symbol
 from fa_configs.tuning import TuningKey, write_tuning
@@ -86,6 +86,17 @@ def test_decoding_splits_only_to_fill_the_sms(batch, length, splits):
     assert launches[0].params.schedule.splits == splits
     assert len(launches) == (2 if splits > 1 else 1)
     assert find_symbol(launches[0].source.symbol).traits.pack_gqa
+
+
+def test_a_backward_config_chooses_only_the_backward_kernel():
+    config = default_backward_config("sm_80", DType.BF16, 64)
+    q = empty(1, 9, 2, 64).requires_grad_()
+    with planned() as launches:
+        fa_kernels.flash_attn_func(q, q, q, config=config).backward(q)
+        with pytest.raises(ValueError, match="must be a forward config"):
+            fa_kernels.forward(config, q, q, q)
+    kernels = filter(None, (find_symbol(launch.source.symbol) for launch in launches))
+    assert [k.config for k in kernels] == [default_config("sm_90a", DType.BF16, 64), config]
 
 
 def test_a_tuned_config_is_used_where_it_applies(tmp_path, monkeypatch):

@@ -47,7 +47,10 @@ def expected_dtype(name: str, element: torch.dtype) -> torch.dtype:
 
 
 def check_types(call: Call) -> None:
+    """The checks that compare no sizes, and so also suit symbolic ones."""
     q = call.tensors["q"]
+    rows = ("total_q",) if call.is_ragged else ("batch", "seq_q")
+    _check_shape(call, "q", (*rows, "heads", "d_head"))
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"q must be float16 or bfloat16, not {q.dtype}: cast it, or use autocast")
     for spec in call.tensors.specs:
@@ -76,13 +79,10 @@ def _check_shape(call: Call, name: str, *allowed: tuple[Axis, ...]) -> None:
 def _check_shapes(call: Call) -> None:
     tensors = call.tensors
     if call.is_ragged:
-        _check_shape(call, "q", ("total_q", "heads", "d_head"))
         _check_shape(call, "cu_seqlens_q", ("batch + 1",))
         if call.batch < 0:
             raise ValueError("cu_seqlens_q is empty, but it must hold batch + 1 offsets")
         _check_shape(call, "cu_seqlens_k", (call.batch + 1,))
-    else:
-        _check_shape(call, "q", ("batch", "seq_q", "heads", "d_head"))
 
     rows: tuple[Axis, ...]
     if "block_table" in tensors:

@@ -42,6 +42,7 @@ def select_forward(call: Call, target: Target) -> KernelIdentity:
     config, version = call.options.config, call.options.version
     if config is not None:
         _check_config(call, config)
+        config = config if config.PASS is Pass.FORWARD else None
     if traits.kv_cache and call.seq_q <= MAX_PACKED_QUERIES:
         packed = replace(traits, pack_gqa=True)
         traits = packed if config is None or config.is_valid(traits=packed) else traits
@@ -68,8 +69,8 @@ def _choose_config(call: Call, target: Target, traits: Traits) -> KernelConfig:
 
 
 def _check_config(call: Call, config: KernelConfig) -> None:
-    if config.PASS is not Pass.FORWARD:
-        raise ValueError(f"config must be a forward config, not {config}")
+    if config.PASS is not Pass.FORWARD and (call.options.kv_cache or call.page_size):
+        raise ValueError(f"a cache has no backward pass, so config cannot be {config}")
     check_config_fits(call, config)
     if config.FAMILY == "hopper" and _straddles_pages(call):
         raise ValueError("block_table together with cache_leftpad needs a portable config")
