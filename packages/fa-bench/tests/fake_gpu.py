@@ -23,7 +23,7 @@ class FakeMonitor:
 
 
 class FakeGpu:
-    """`quirks` maps part of a kernel's symbol to its milliseconds, or to what goes wrong with it."""
+    """`quirks` maps part of a kernel's symbol to its milliseconds, or to what goes wrong."""
 
     device = torch.device("cpu")
     memory_bytes = 1 << 30

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import fa_bench
 from fa_bench import references
 from fa_bench.result_file import read_results
 from fa_bench.results import Role
+from fa_configs import Workload
 
 SMALL = "time --seq-lens 128 --batch 1 --heads 1 --references v2"
 TITLES = [
@@ -90,6 +92,27 @@ def test_paged_decode_is_set_against_contiguous_in_gb_per_s(bench, fake_gpu):
     assert "in GB/s" in done.out
     assert "vs CONTIGUOUS" in done.out
     assert "REFERENCE_V2 is left out: it is not called with a paged cache" in done.err
+
+
+@pytest.mark.parametrize("which", ["backward", "both"])
+def test_gradients_are_checked_and_timed_with_a_chosen_config(bench, fake_gpu, which):
+    name = "backward(BF16, 128, 64, 64, 1): n_warps_8"
+    theirs, ours = rows_of(bench(f"{SMALL} --pass {which} --csv --kernels", name))
+    products = 5 if which == "backward" else 7
+    assert (theirs["Kernel Name"], ours["Kernel Name"]) == ("REFERENCE_V2", name)
+    assert float(ours["Attn TFLOP/s"]) == pytest.approx(2 * products * 128**3 / 1e-3 / 1e12)
+    forwards = sum("flash_forward" in symbol for symbol in fake_gpu.launched)
+    backwards = sum("flash_backward_kernel_bf16" in symbol for symbol in fake_gpu.launched)
+    assert (forwards, backwards) == (1 if which == "backward" else 2, 2)
+
+
+def test_the_python_function_measures_the_same(fake_gpu):
+    workload = Workload.standard(128, batch=1, heads=1)
+    (race,) = fa_bench.benchmark([workload], settings=fa_bench.Settings(references=["v2"])).races()
+    assert [(each.name, each.median_ms) for each in race.entries] == [
+        ("REFERENCE_V2", 2),
+        ("default", 1),
+    ]
 
 
 def test_a_wrong_kernel_is_not_timed(bench, fake_gpu):

@@ -35,7 +35,7 @@ summary { margin-top: 1rem; cursor: pointer; font-weight: 600 }
 
 def draw_charts(results: Results) -> dict[str, bytes]:
     """PNG images by name. Raises `ValueError` for a run too large to read as charts."""
-    found = sweeps(results)
+    found = sorted(sweeps(results), key=lambda sweep: sweep.workloads[0].causal)
     ladders = [race for race in results.races() if len(rungs(race)) > 1]
     for what, size, limit in (
         ("measurements", len(results.measurements), MAX_MEASUREMENTS),

@@ -108,7 +108,7 @@ def ladder_png(race: Race, title: str) -> bytes:
 
 @_styled
 def roofline_png(sweeps: Sequence[Sweep], gpu: Gpu | None, title: str) -> bytes:
-    """Each measurement under the GPU's data-sheet roof, if that is known."""
+    """A line for each contender in each sweep, under the GPU's data-sheet roof if it is known."""
     figure = _figure(8, 5.5, title)
     axes = figure.add_subplot(xscale="log", yscale="log")
     styles, intensities = _Styles(), []
@@ -116,14 +116,14 @@ def roofline_png(sweeps: Sequence[Sweep], gpu: Gpu | None, title: str) -> bytes:
         for name in _shown(sweep):
             curve = sweep.curves[name]
             xs = [workload.matmul_flop / workload.bytes_moved for workload in curve]
-            style = styles.of(sweep, name) | {"linestyle": "none"}
-            axes.plot(xs, [each.tflops for each in curve.values()], **style)
+            rates = [each.tflops for each in curve.values()]
+            axes.plot(xs, rates, linewidth=0.7, markersize=4, **styles.of(sweep, name))
             intensities += xs
     if gpu is not None:
         ridge = gpu.ridge_intensity
         xs = [min(*intensities, ridge) / 1.5, ridge, max(*intensities, ridge) * 1.5]
         peaks = (
-            f"{gpu.name} data sheet: {gpu.bandwidth_gb_s:.0f} GB/s, {gpu.peak_tflops:.0f} TFLOP/s"
+            f" {gpu.name} data sheet: {gpu.bandwidth_gb_s:.0f} GB/s, {gpu.peak_tflops:.0f} TFLOP/s"
         )
         axes.plot(xs, [gpu.attainable_tflops(x) for x in xs], color="black", label=peaks)
     axes.set(xlabel="FLOPs per byte, with each tensor moved once", ylabel="TFLOP/s")

@@ -55,9 +55,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_results(path: Path) -> Results:
+def read_results(path: str | Path) -> Results:
     """Raises `InputError`, with the file, the line where there is one, and the cause."""
-    document = read_document(path, FORMAT, FORMAT_VERSION, "fa-bench time --save FILE")
+    document = read_document(Path(path), FORMAT, FORMAT_VERSION, "fa-bench time --save FILE")
     try:
         results = Results(
             environment=_get(document, "environment", dict),
@@ -140,10 +140,11 @@ def _read_measurement(record: Any, number: int) -> Measurement:
 
 
 def _read_workload(record: dict[str, Any]) -> Workload:
-    workload = Workload.from_dict(record)
     for flag in ("causal", "decode"):
         _get(record, flag, bool)
     _get(record, "logit_std", float, int)
+    _get(record, "page_size", int, None)
+    workload = Workload.from_dict(record)
     sizes = (workload.batch, workload.heads, workload.seq_q, workload.seq_k, *workload.window)
     for size in (*sizes, *(workload.lengths or ())):
         if type(size) is not int or abs(size) > MAX_SIZE:

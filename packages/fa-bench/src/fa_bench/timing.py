@@ -11,13 +11,17 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
+from fa_bench import device
 from fa_bench.accuracy import Checker, describe
-from fa_bench.building import Builds
+from fa_bench.building import Builds, build_all
 from fa_bench.contenders import Call, Contender, our_contender
 from fa_bench.device import Gpu, Replay
+from fa_bench.environment import describe_environment
 from fa_bench.inputs import Inputs, random_inputs
+from fa_bench.kernels import select_kernels
 from fa_bench.references import references_for
 from fa_bench.results import Measurement, Regime, Results, Role, Sample, find_named
+from fa_configs.config import KernelConfig
 from fa_configs.workload import Workload
 from fa_profile.command import CommandError, warn
 
@@ -49,6 +53,20 @@ class Entrant:
 
 class WrongResult(Exception):
     pass
+
+
+def benchmark(
+    workloads: Sequence[Workload],
+    configs: Sequence[KernelConfig] = (),
+    settings: Settings | None = None,
+) -> Results:
+    """What `fa-bench time` measures. Without `configs`, the library's own choice runs."""
+    with device.open_gpu() as gpu:
+        check_fits(workloads, gpu)
+        builds = build_all(select_kernels(workloads, gpu.target.arch, configs), gpu.target)
+        results = Results(describe_environment(gpu))
+        time_kernels(gpu, builds, settings or Settings(), results)
+    return results
 
 
 def time_kernels(gpu: Gpu, builds: Builds, settings: Settings, results: Results) -> None:
