@@ -27,7 +27,7 @@ from fa_profile.command import EXIT_CHECK_FAILED, CommandError, warn
 from fa_profile.output import Column, Row, open_output, write_rows
 from fa_profile.sass import diff_histograms, histogram
 
-OPCODES_IN_TABLE = 4
+OPCODES_IN_TABLE = 3
 
 _TIMED = ("tflops", "pct")
 COLUMNS = (
@@ -159,10 +159,11 @@ def _opcode_changes(builds: Sequence[Build]) -> list[list[str]]:
     """From each kernel to the next, largest first. Empty if there is no disassembler."""
     try:
         with ThreadPoolExecutor() as pool:
-            counts = list(pool.map(lambda build: histogram(build.sass.instructions), builds))
+            kernels = list(pool.map(lambda build: build.sass, builds))
     except CommandError as error:
         warn(f"opcodes are unknown: {error}")
         return []
+    counts = [histogram(kernel.instructions, modifiers=True) for kernel in kernels]
     changes = (diff_histograms(*pair) for pair in itertools.pairwise(counts))
     return [[f"{opcode} {count:+d}" for opcode, count in each.items()] for each in changes]
 
