@@ -1,6 +1,8 @@
 """The `torch.library` operators, through which autograd and `torch.compile` see the kernels."""
 
+import dataclasses
 import functools
+from operator import index
 from typing import Any
 
 import torch
@@ -35,9 +37,15 @@ _KV_CACHE = (
 _read_config = functools.lru_cache(256)(parse_kernel_name_into_config)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _write_config(config: KernelConfig) -> str:
-    return config.short_form()
+    # torch.compile takes a config's fields for constants, but in 2.11 not the config itself.
+    values = (getattr(config, field.name) for field in dataclasses.fields(config))
+    return str(_spell(type(config), *(index(v) if type(v) is int else v for v in values)))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _spell(kind: type[KernelConfig], *values: Any) -> str:
+    return kind(*values).short_form()
 
 
 class Signature:

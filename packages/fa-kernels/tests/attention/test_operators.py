@@ -1,6 +1,7 @@
 """The operators: opcheck, autograd, torch.compile and autocast."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,6 +84,19 @@ def test_a_compiled_decoding_step_updates_the_cache(fa, as_tensor):
         length = fa.int32([position] * 3) if as_tensor else position
         assert torch.equal(fast(q, caches, new, length), step(q, copies, new, length))
     torch.testing.assert_close(caches, copies, rtol=0, atol=0)
+
+
+def test_another_config_gives_another_graph(fa):
+    def keep_names(graph, _):
+        names.extend(x for node in graph.graph.nodes for x in node.args if isinstance(x, str))
+        return graph
+
+    names, config = [], default_config(fa.arch, DType.BF16, 64)
+    configs = [config, replace(config, B_c=32)]
+    fast = torch.compile(fa_kernels.flash_attn_func, backend=keep_names, fullgraph=True)
+    for config in configs:
+        fast(*fa.qkv(20), config=config)
+    assert names == [config.short_form() for config in configs]
 
 
 def test_tracers_and_subclasses_see_the_operator(fa):
