@@ -3,7 +3,7 @@
 Runs a pretrained model over a text under the emulator, which counts guesses and misses, and
 compares its logits with eager attention's. It needs no GPU.
 
-    python examples/speculation_on_a_real_model.py TEXT_FILE --dtype float16
+    python examples/speculation_on_a_real_model.py examples/long_prompt.txt --dtype float16
 """
 
 import argparse

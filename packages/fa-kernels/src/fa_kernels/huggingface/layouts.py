@@ -40,11 +40,10 @@ class Dense:
     window: Window
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
-        out: Tensor
         if q.shape[1] == 1 and not torch.is_grad_enabled():
             # One query needs no mask once the keys behind its window are cut off.
             first = 0 if self.window.left < 0 else -self.window.left - 1
-            out = flash_attn_with_kvcache(q, k[:, first:], v[:, first:], **scores)
+            out: Tensor = flash_attn_with_kvcache(q, k[:, first:], v[:, first:], **scores)
         else:
             out = flash_attn_func(q, k, v, window_size=self.window, **scores)
         return out
@@ -83,7 +82,9 @@ class Packed:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
         out: Tensor = flash_attn_varlen_func(
-            *(x.flatten(0, 1) for x in (q, k, v)),
+            q.flatten(0, 1),
+            k.flatten(0, 1),
+            v.flatten(0, 1),
             self.cu_seqlens_q.to(q.device),
             self.cu_seqlens_k.to(q.device),
             q.shape[1],
