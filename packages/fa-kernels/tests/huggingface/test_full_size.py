@@ -19,6 +19,8 @@ SIZES = {
         "sliding_window": 1024,
     },
 }
+# Eager attention takes gigabytes here, so few of these may run at once.
+KINDS = [pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in SIZES]
 
 
 def full_size(models, kind):
@@ -27,7 +29,7 @@ def full_size(models, kind):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("kind", SIZES)
+@pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_logits_and_generate(models, batch, kind, side):
     trio = full_size(models, kind)

@@ -113,6 +113,18 @@ def test_gradients_through_padded_batches(models, batch, kind, side):
             trio.assert_agree(lambda model, name=name: gradients[model][name], GRADIENT_FACTOR)
 
 
+def test_gradients_of_packed_documents_with_checkpointing(models, batch):
+    tokens, _ = batch("none", (21,))
+    positions = torch.arange(21, device=tokens.device)[None] % 12
+
+    def gradient(model):
+        model.gradient_checkpointing_enable()
+        model.train()(tokens, position_ids=positions, labels=tokens).loss.backward()
+        return model.model.layers[0].self_attn.k_proj.weight.grad
+
+    models("gemma2").assert_agree(gradient, GRADIENT_FACTOR)
+
+
 @torch.no_grad()
 def test_a_float32_model_runs_under_autocast(models, batch):
     trio = models("llama")

@@ -1,7 +1,7 @@
 """Our kernels as an `attn_implementation` of Hugging Face transformers.
 
-Once per forward pass, masks.py reads the model's pattern (patterns.py) and chooses how to lay the
-batch out for the kernels (layouts.py). Each layer then calls attention.py, which follows that.
+Once per forward pass, masks.py reads the model's pattern (patterns.py) and chooses (padding.py) how
+to lay the batch out for the kernels (layouts.py). Each layer then calls attention.py to follow it.
 """
 
 NAME = "fa_kernels"  # transformers would treat a name with "flash" in it as FlashAttention's own

@@ -38,7 +38,10 @@ def attention(
         layout = _layout_of(attention_mask, (*q.shape[:2], k.shape[1]))
     if options.get("cu_seq_lens_q") is not None:
         layout = _with_offsets(layout, options["cu_seq_lens_q"], options["cu_seq_lens_k"])
-    return layout.attend(q, k, v, softmax_scale=scaling, softcap=softcap or 0.0, sinks=s_aux), None
+    scores = {"softmax_scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux}
+    if options.get("deterministic") and torch.is_grad_enabled():
+        scores["deterministic"] = True
+    return layout.attend(q, k, v, **scores), None
 
 
 def _refuse_options(dropout: float, options: dict[str, Any]) -> None:
