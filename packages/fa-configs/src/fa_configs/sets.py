@@ -9,7 +9,11 @@ from itertools import product
 from typing import cast
 
 from fa_configs.architectures import HOPPER
-from fa_configs.backward import BackwardKernelConfig, FlashBackwardKernelConfig
+from fa_configs.backward import (
+    BackwardKernelConfig,
+    FlashBackwardKernelConfig,
+    HopperBackwardKernelConfig,
+)
 from fa_configs.config import HEAD_TILES, KernelConfig
 from fa_configs.defaults import default_backward_config, default_configs
 from fa_configs.enums import DType
@@ -93,7 +97,7 @@ def get_backward_search_configs() -> list[BackwardKernelConfig]:
 
 def _backward_candidates() -> Iterator[BackwardKernelConfig]:
     for dtype, d_head in product(DType, HEAD_TILES):
-        hopper = default_backward_config(HOPPER, dtype, d_head)
+        hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
         for stages, bulk_dq, late_dq in product((2, 3), _OFF_ON, _OFF_ON):
             yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_dq=late_dq)
         for (B_r, B_c, n_warps), stages in product(_PORTABLE_BACKWARD_TILES[d_head], (1, 2)):
