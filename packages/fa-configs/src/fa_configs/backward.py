@@ -1,7 +1,7 @@
 """The configs of the backward kernels. B_c keys stay in a block; queries pass by, B_r at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fa_configs.architectures import WARP_SIZE
 from fa_configs.config import MMA_TILE, KernelConfig
@@ -37,14 +37,8 @@ class BackwardKernelConfig(KernelConfig):
         return ELEMENT_BYTES * rows * (self.d_head + self.d_value(traits)) + notes
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
-        forward_only = replace(
-            traits,
-            **dict.fromkeys(("causal", "window", "varlen", "softcap", "alibi"), False),
-            sinks=False,
-            signed_scale=False,
-            d_value=0,
-        )
-        if forward_only != DENSE:
+        cached = traits.kv_cache or traits.page_rows or traits.is_decode
+        if cached or traits.padded_head or traits.row_stride:
             yield "the backward pass has no KV cache, pages, splits, packing, padding or row stride"
 
 
@@ -57,8 +51,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
     bulk_dq: bool = True  # dQ leaves through shared memory and TMA, not straight from registers
     late_dq: bool = False  # dQ is a step's last product, not dK
     early_dv: bool = False  # dV is issued before dS is computed
-    k_in_registers: bool = False
-    v_in_registers: bool = False
+    v_in_registers: bool = False  # V feeds dP from registers, not from shared memory
+    dv_stage: bool = False  # dV leaves through shared memory of its own, so dK need not wait for it
     prefetch: bool = False  # Q and dO are fetched into L2 while they wait for a stage
 
     @property
@@ -67,9 +61,10 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
         return 3 * WARPGROUP_THREADS
 
     def shared_bytes(self, traits: Traits = DENSE) -> int:
-        """The operands, two tiles of dS, and each consumer warp's stage for its results."""
+        """The operands, two tiles of dS, and each consumer warp's stages for its results."""
         ds = 2 * ELEMENT_BYTES * self.B_r * self.B_c
-        results = _CONSUMER_WARPS * (2048 if self.d_head == 256 else 4096)
+        dv_stage = self.dv_stage * ELEMENT_BYTES * MMA_TILE * self.d_value(traits)
+        results = _CONSUMER_WARPS * ((2048 if self.d_head == 256 else 4096) + dv_stage)
         return self._operand_bytes(traits) + ds + results + _CONTROL_BYTES
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
@@ -79,8 +74,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
             yield f"(B_r, B_c) must be {tile} with d_head {self.d_head}"
         if not 1 <= self.stages <= _MAX_STAGES:
             yield f"stages must be from 1 to {_MAX_STAGES}, not {self.stages}"
-        if self.d_head > 128 and (self.early_dv or self.k_in_registers or self.v_in_registers):
-            yield "early_dv, k_in_registers and v_in_registers need d_head 64 or 128"
+        if self.d_head > 128 and (self.early_dv or self.v_in_registers or self.dv_stage):
+            yield "early_dv, v_in_registers and dv_stage need d_head 64 or 128"
 
 
 @dataclass(frozen=True)

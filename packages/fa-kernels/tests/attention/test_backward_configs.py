@@ -45,8 +45,9 @@ def check_config(fa, config):
 
 
 HOPPER_CONFIGS = [
-    flipped(64, "late_dq", "v_in_registers"),
+    flipped(64, "late_dq", "v_in_registers", "prefetch", "dv_stage"),
     flipped(128, "bulk_dq", "early_dv"),
+    flipped(128, "dv_stage", "late_dq"),
     flipped(256, "bulk_dq", "late_dq"),
     default("sm_90a", 128, stages=1),
     default("sm_90a", 128, stages=3),

@@ -6,8 +6,9 @@
 namespace fa::hopper {
 
 // Every warp has its own stage and issues its own stores, so no warp waits for another. A stage
-// narrower than the result is used several times over.
-template <class Element, int kStageCols>
+// narrower than the result is used several times over. The warp's newest kElsewhere stores are
+// known to come from other stages, and are not waited for.
+template <class Element, int kStageCols, int kElsewhere = 0>
 class OutputStage {
   using Tile = SharedTile<kFragmentRows, kStageCols>;
 
@@ -39,7 +40,7 @@ class OutputStage {
 
   // Also needed before the block exits and its shared memory goes to another.
   FA_DEVICE void wait_until_free() const {
-    ptx::tma_store_wait_read<0>();
+    ptx::tma_store_wait_read<kElsewhere>();
     ptx::sync_warp();
   }
 

@@ -52,7 +52,7 @@ class Consumer {
       process(ptx::uniform(queue_.front().steps));
       queue_.pop();
     }
-    output().wait_until_free();
+    wait_for_stage();
   }
 
   // d = a b^T: S^T from K and Q, or dP^T from V and dO.
@@ -124,7 +124,7 @@ class Consumer {
       FA_UNROLL for (int first = 0; first < kPanelCols; first += kPartCols) {
         Accumulator<kPartCols> part;
         part.for_each([&](float& value, int r, int c) { value = dq.at(r, first / 4 + c); });
-        output().wait_until_free();
+        wait_for_stage();
         Sums::for_each_vector(part, [&](const auto& vector, int offset) {
           ptx::store_shared(stage + offset * sizeof(float), vector);
         });
@@ -139,13 +139,15 @@ class Consumer {
   }
 
   FA_DEVICE void store_dv(const Accumulator<Shared::kValueCols>& dv) const {
-    output<Shared::kValueCols>().store(params_.d_v, key_run(queue_.front(), key_row()), dv);
+    output<Shared::kValueCols>(Shared::dv_stage(warp_))
+        .store(params_.d_v, key_run(queue_.front(), key_row()), dv);
   }
 
   FA_DEVICE void store_dk(Accumulator<Config::d_head>& dk) const {
     const float scale = params_.common.problem.scale;
     dk.scale_rows({scale, scale});
-    output<Config::d_head>().store(params_.d_k, key_run(queue_.front(), key_row()), dk);
+    output<Config::d_head>(Shared::stage(warp_))
+        .store(params_.d_k, key_run(queue_.front(), key_row()), dk);
   }
 
   // All lanes must have read the step's notes.
@@ -159,9 +161,16 @@ class Consumer {
   typename Shared::VRing v_ring_ = Shared::v_ring();
 
  private:
-  template <int kCols = kPanelCols>
-  FA_DEVICE auto output() const {
-    return OutputStage<Element, kCols == 128 ? 128 : kPanelCols>{Shared::stage(warp_)};
+  // With two stages, dV and dK each follow a store from the other one.
+  template <int kCols>
+  static FA_DEVICE auto output(u32 stage) {
+    constexpr int kStageCols = kCols == 128 ? 128 : kPanelCols;
+    return OutputStage<Element, kStageCols, Config::dv_stage>{stage};
+  }
+
+  static FA_DEVICE void wait_for_stage() {
+    ptx::tma_store_wait_read<0>();
+    ptx::sync_warp();
   }
 
   const MappedParams& params_;

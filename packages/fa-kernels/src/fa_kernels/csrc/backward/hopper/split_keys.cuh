@@ -26,11 +26,13 @@ class SplitKeys : Consumer<Config, Traits> {
       dv.clear();
       if (steps > 0) {
         const auto v = own_rows<Config::v_in_registers>(v_ring_.acquire());
-        if constexpr (Config::v_in_registers) ptx::sync_warp(), v_ring_.release();
-        const auto k = own_rows<Config::k_in_registers>(k_ring_.acquire());
-        FA_NO_UNROLL do
+        if constexpr (Config::v_in_registers) {
+          ptx::sync_warp();
+          v_ring_.release();
+        }
+        const auto k = own_rows<false>(k_ring_.acquire());
+        FA_NO_UNROLL for (; steps > 0; steps--)
           step(k, v, dk, dv, steps == 1);
-        while (--steps > 0);
       }
       this->store_dv(dv);
       this->store_dk(dk);

@@ -32,7 +32,10 @@ class SplitRoles : Consumer<Config, Traits> {
       this->for_each_block([&](int steps) {
         Accumulator<Config::d_head> dk;
         dk.clear();
-        if (steps > 0) v_ring_.acquire(), k_ring_.acquire();
+        if (steps > 0) {
+          v_ring_.acquire();
+          k_ring_.acquire();
+        }
         FA_NO_UNROLL for (; steps > 0; steps--)
           key_step(dk, steps == 1);
         this->store_dk(dk);
