@@ -19,6 +19,8 @@ struct Step : src_3::Step<Config, Final> {
   static FA_DEVICE void accumulate(auto& result, auto load_slice) {
     constexpr int kGroup = kTiles == 0 ? kSlices : kTiles / 2;
     FA_UNROLL for (int first = 0; first < kSlices; first += kGroup) {
+      // With two fragments a warp has no registers to spare, and ptxas would still load too early.
+      if (Warp<Config>::kFragments > 1 && first % 2 == 1) ptx::schedule_fence();
       Previous::template accumulate<kGroup, 0>(result,
                                                [&](int s) { return load_slice(first + s); });
     }

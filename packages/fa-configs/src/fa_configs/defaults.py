@@ -52,8 +52,8 @@ _portable = partial(
 _PORTABLE: _Table = {
     ("dense", 64): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
     ("dense", 128): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
-    ("dense", 192): partial(_portable, B_r=64, B_c=64, n_warps=4),
-    ("dense", 256): partial(_portable, B_r=64, B_c=32, n_warps=4),
+    ("dense", 192): partial(_portable, B_r=64, B_c=64, n_warps=4, speculative_softmax=True),
+    ("dense", 256): partial(_portable, B_r=64, B_c=32, n_warps=4, speculative_softmax=True),
     ("decode", 64): partial(_portable, B_r=16, B_c=64, n_warps=1),
     ("decode", 128): partial(_portable, B_r=16, B_c=64, n_warps=1),
     ("decode", 192): partial(_portable, B_r=16, B_c=64, n_warps=1),

@@ -44,14 +44,17 @@ class Forward {
   static constexpr int kFragments = kWarpRows / kFragmentRows;
   static constexpr bool kEager = Config::eager_load_blocks;
   static constexpr bool kResidentQ = Config::Q_mma_load_K_tiles == 0;
+  // Scores and output take two thirds of a thread's registers, or more.
+  static constexpr bool kCrowded = kFragments * (kKeys + kValueWidth<Config, Traits>) / 2 >= 170;
   static constexpr auto kMode =
       Config::speculative_softmax ? SoftmaxMode::speculative : SoftmaxMode::plain;
 
   using Softmax = OnlineSoftmax<Element, kKeys, kMode, Config::optimized_softmax>;
   using Scores = Accumulator<kKeys>[kFragments];
   using Weights = InRegisters<Element, kFragments, kKeys>;
-  using KeyLoads = LoadPlan<Config::K_mma_load_K_tiles, Config::mma_double_buffer_loads>;
-  using ValueLoads = LoadPlan<Config::V_mma_load_K_tiles, Config::mma_double_buffer_loads>;
+  using KeyLoads = LoadPlan<Config::K_mma_load_K_tiles, Config::mma_double_buffer_loads, kCrowded>;
+  using ValueLoads =
+      LoadPlan<Config::V_mma_load_K_tiles, Config::mma_double_buffer_loads, kCrowded>;
 
   FA_DEVICE Forward(const Problem& problem, const Work& work)
       : problem_(problem), work_(work), tiles_(problem, work) {

@@ -78,8 +78,15 @@ struct InRegisters {
 
 // When operands go to registers: kTiles 8-wide fragments of the reduction axis at a time, or all at
 // once if that is 0. With kBuffered, each load is made one turn before it is needed.
-template <int kTiles = 2, bool kBuffered = false>
+//
+// ptxas moves loads earlier still, and when registers are scarce it overdoes that and spills.
+// kFenced holds them to within two slices of their place.
+template <int kTiles = 2, bool kBuffered = false, bool kFenced = false>
 struct LoadPlan {
+  static FA_DEVICE void fence(int slice) {
+    if (kFenced && slice % 2 == 1) ptx::schedule_fence();
+  }
+
   // The slices to load just before multiplying `slice`.
   static FA_DEVICE constexpr Range due(int slice, int slices) {
     const int step = kTiles == 0 ? slices : kTiles * 8 / kSliceCols;
@@ -104,6 +111,7 @@ FA_DEVICE void multiply_add(Accumulator<kCols> (&d)[kFragments], const A& a, con
       FA_UNROLL for (int j = 0; j < kSquares; j++)
         b.template load<Side::right>(right[next][j], j, next);
     }
+    Plan::fence(slice);
     FA_UNROLL for (int n = 0; n < kCols / 8; n++) {
       const u32* pair = right[slice][n / 2] + n % 2 * 2;
       FA_UNROLL for (int step = 0; step < kFragments; step++) {

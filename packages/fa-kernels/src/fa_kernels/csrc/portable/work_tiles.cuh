@@ -54,13 +54,15 @@ class WorkTiles {
   }
 
   FA_DEVICE void store_o() const {
+    // What the compiler saw in common with request_q(), it would keep in registers until now.
     Extent extent = query_extent<OTile>(problem_.d_value);
-    extent.rows = ptx::uniform(extent.rows);  // or request_q()'s checks would be kept until now
-    Copy::store(o, query_rows(problem_.o), extent);
+    extent.rows = ptx::uniform(extent.rows);
+    Copy::store(o, StridedRows<Element>{query_rows(problem_.o).first, problem_.o.row_stride},
+                extent);
   }
 
  private:
-  // A stride that the compiler knows turns each row's address into an instruction's constant.
+  // With a stride that the compiler knows, a thread's rows are constants apart.
   static FA_DEVICE StridedRows<Element> rows_from(const TensorRef& tensor, int batch, int row,
                                                   int head) {
     const i64 stride = Traits::row_stride ? Traits::row_stride : tensor.row_stride;

@@ -40,6 +40,9 @@ FA_DEVICE bool elect_one() {
 FA_DEVICE void sync_warp() { __syncwarp(); }
 FA_DEVICE void sync_block() { __syncthreads(); }
 
+// ptxas schedules no load across this. All that it does at run time is tick a profiler's counter.
+FA_DEVICE void schedule_fence() { asm volatile("pmevent 1;" ::: "memory"); }
+
 // Named barriers 1 to 15 open once `threads` threads have either waited or arrived.
 FA_DEVICE void barrier_wait(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -36,6 +36,7 @@ inline bool elect_one() {
 
 inline void sync_warp() { emulator::sync_warp(); }
 inline void sync_block() { emulator::sync_block(); }
+inline void schedule_fence() {}
 inline void barrier_wait(int id, int threads) { emulator::named_barrier(id, threads, true); }
 inline void barrier_arrive(int id, int threads) { emulator::named_barrier(id, threads, false); }
 
