@@ -51,6 +51,8 @@ def score_options(
 
 def add_modifiers(tensors: Tensors, alibi_slopes: Any, sinks: Any) -> None:
     """Kernels read both in float32, but a model may keep them in its own type."""
+    if alibi_slopes is None and sinks is None:
+        return
     for name, values in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
         if values is not None:
             tensors[name] = values.float() if isinstance(values, Tensor) else values

@@ -1,13 +1,14 @@
 """The hot path: look up a call's prepared plan, allocate its buffers and launch."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fa_kernels.planning.call import Call, Options
 from fa_kernels.planning.plan import Planner, Target
-from fa_kernels.planning.tensors import ALIGNMENT_BYTES, TensorSpec, TensorTable
+from fa_kernels.planning.tensors import ALIGNMENT_BYTES, Buffer, TensorSpec, TensorTable
 from fa_kernels.runtime.backend import Backend, backend_for
 
 MAX_PLANS = 1024
@@ -19,8 +20,8 @@ class PreparedPlan:
     def __init__(self, planner: Planner, backend: Backend, call: Call) -> None:
         launches = planner(call, Target(backend.arch, backend.name, backend.sm_count))
         self._launches = [backend.prepare(launch) for launch in launches]
-        self._device = call.tensors["q"].device
         self._table = call.tensors
+        self._allocators = [(b.name, _allocator(b, call.tensors)) for b in call.tensors.buffers]
 
     def run(self, given: Tensors) -> Tensors:
         """Returns the tensors that the launches worked on, buffers included."""
@@ -28,14 +29,22 @@ class PreparedPlan:
         tensors = given.copy()
         for name in table.copied:
             tensors[name] = given[name].clone(memory_format=torch.contiguous_format)
-        for name, shape, dtype, zeroed in table.buffers:
-            allocate = torch.zeros if zeroed else torch.empty
-            tensors[name] = allocate(*shape, dtype=dtype, device=self._device)
+        for name, allocate in self._allocators:
+            tensors[name] = allocate(tensors["q"])
         for launch in self._launches:
             launch(*tensors.values())
         for name in table.copied_back:
             given[name].copy_(tensors[name])
         return tensors
+
+
+def _allocator(buffer: Buffer, table: TensorTable) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Makes the buffer, given q. Parsing a shape, a type and a device takes a microsecond."""
+    q = table["q"]
+    if table[buffer.name]._replace(name="q") == q and not buffer.zeroed:
+        return torch.empty_like
+    allocate = torch.zeros if buffer.zeroed else torch.empty
+    return lambda _: allocate(*buffer.shape, dtype=buffer.dtype, device=q.device)
 
 
 def prepare(planner: Planner, tensors: Tensors, options: Options) -> PreparedPlan:
@@ -45,7 +54,9 @@ def prepare(planner: Planner, tensors: Tensors, options: Options) -> PreparedPla
         (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT_BYTES)
         for name, t in tensors.items()
     ]
-    return _prepare(planner, backend_for(specs[0][4]), options, *specs)
+    # A GPU's backend follows from the device in the specs. That of the CPU comes and goes.
+    q = tensors["q"]
+    return _prepare(planner, None if q.is_cuda else backend_for(q.device), options, *specs)
 
 
 def execute(planner: Planner, tensors: Tensors, options: Options) -> Tensors:
@@ -54,7 +65,7 @@ def execute(planner: Planner, tensors: Tensors, options: Options) -> Tensors:
 
 @functools.lru_cache(MAX_PLANS)
 def _prepare(
-    planner: Planner, backend: Backend, options: Options, *specs: tuple[Any, ...]
+    planner: Planner, backend: Backend | None, options: Options, *specs: tuple[Any, ...]
 ) -> PreparedPlan:
     table = TensorTable(TensorSpec(name, tuple(shape), *rest) for name, shape, *rest in specs)
-    return PreparedPlan(planner, backend, Call(table, options))
+    return PreparedPlan(planner, backend or backend_for(table["q"].device), Call(table, options))

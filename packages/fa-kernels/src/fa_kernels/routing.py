@@ -15,7 +15,7 @@ from fa_kernels.dispatch import Tensors, execute
 from fa_kernels.planning.call import Options
 from fa_kernels.planning.forward import plan_forward
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def attend(tensors: Tensors, options: Options) -> Any:
@@ -59,13 +59,19 @@ def _needs_operator(tensors: Tensors) -> bool:
         or torch._C._is_tracing()
     ):
         return True
-    return not _PLAIN_TYPES.issuperset(map(type, tensors.values())) or tensors["q"].is_meta
+    for tensor in tensors.values():
+        if type(tensor) not in _PLAIN_TYPES:
+            return True
+    return tensors["q"].is_meta
 
 
 def _needs_gradients(tensors: Tensors) -> bool:
     if forward_ad._current_level >= 0:
         return True  # so that autograd refuses a tangent, which would otherwise be dropped
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    for tensor in tensors.values():  # several times faster than any()
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 class _Attention(torch.autograd.Function):
