@@ -66,6 +66,7 @@ _hopper_backward, _portable_backward = HopperBackwardKernelConfig, FlashBackward
 _BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
     64: [
         partial(_hopper_backward, B_r=128, B_c=128),
+        partial(_portable_backward, B_r=128, B_c=128),
         partial(_portable_backward, B_r=64, B_c=128),
     ],
     128: [
@@ -80,6 +81,7 @@ _BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
     ],
     256: [
         partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
+        partial(_portable_backward, B_r=64, B_c=64),
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
         partial(_portable_backward, B_r=32, B_c=32, stages=1, n_warps=4),
     ],

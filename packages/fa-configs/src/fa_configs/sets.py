@@ -98,8 +98,8 @@ def get_backward_search_configs() -> list[BackwardKernelConfig]:
 def _backward_candidates() -> Iterator[BackwardKernelConfig]:
     for dtype, d_head in product(DType, HEAD_TILES):
         hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
-        for stages, bulk_dq, late_dq in product((2, 3), _OFF_ON, _OFF_ON):
-            yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_dq=late_dq)
+        for stages, bulk_dq, late_clear in product((2, 3), _OFF_ON, _OFF_ON):
+            yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_clear=late_clear)
         for (B_r, B_c, n_warps), stages in product(_PORTABLE_BACKWARD_TILES[d_head], (1, 2)):
             yield FlashBackwardKernelConfig(dtype, d_head, B_r, B_c, stages, n_warps=n_warps)
 

@@ -45,16 +45,16 @@ def check_config(fa, config):
 
 
 HOPPER_CONFIGS = [
-    flipped(64, "late_dq", "v_in_registers", "prefetch", "dv_stage"),
-    flipped(128, "bulk_dq", "early_dv"),
-    flipped(128, "dv_stage", "late_dq"),
-    flipped(256, "bulk_dq", "late_dq"),
+    flipped(64, "late_clear", "dv_stage"),
+    flipped(128, "bulk_dq", "dv_stage"),
+    flipped(256, "bulk_dq", "late_clear"),
+    default("sm_90a", 128, k_stages=2, lookahead=4, late_clear=True),
     default("sm_90a", 128, stages=1),
     default("sm_90a", 128, stages=3),
 ]
 PORTABLE_CONFIGS = [
     *(default("sm_86", d_head) for d_head in (128, 192, 256)),
-    default("sm_80", 64, B_r=128, stages=1),
+    *(default_backward_config("sm_90a", DType.BF16, d, "portable") for d in (64, 256)),
     default("sm_80", 64, B_r=64, B_c=64, n_warps=4),
 ]
 

@@ -5,6 +5,7 @@ from ctypes import Structure, c_int32, c_void_p
 from dataclasses import dataclass
 
 from fa_configs.architectures import WARP_SIZE
+from fa_configs.backward import HopperBackwardKernelConfig
 from fa_configs.config import MMA_TILE
 from fa_configs.enums import ELEMENT_BYTES, DType
 from fa_configs.identity import KernelIdentity
@@ -43,6 +44,7 @@ class _PreprocessConfig:
     dtype: DType
     d_head: int
     B_r: int
+    late_clear: bool
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def main_source(kernel: KernelIdentity) -> KernelSource:
 
 
 def preprocess_source(kernel: KernelIdentity) -> KernelSource:
-    config = _PreprocessConfig(kernel.config.dtype, kernel.config.d_head, kernel.config.B_r)
+    main = kernel.config
+    late_clear = isinstance(main, HopperBackwardKernelConfig) and main.late_clear
+    config = _PreprocessConfig(main.dtype, main.d_head, main.B_r, late_clear)
     return _strip_source("preprocess", config, kernel.traits, tiles=2)
 
 

@@ -62,7 +62,11 @@ struct Preprocess {
         huge ? recompute_normalizer() : Normalizer{{}, {lse[0] * kLog2E, lse[1] * kLog2E}};
 
     RowStats& stats = params.stats[index<Config::B_r>()];
-    if (ptx::lane_index() == 0) ptx::store_global(&stats.has_references, int(huge));
+    if (ptx::lane_index() == 0) {
+      ptx::store_global(&stats.has_references, int(huge));
+      ptx::store_global(&stats.visitors, 0);
+      ptx::store_global(&stats.cleared, 0);
+    }
     if (lane_column() != 0) return;
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
       const int row = lane_row(r);
@@ -102,13 +106,11 @@ struct Preprocess {
     return column;
   }
 
+  // With late_clear, that is left to the main kernel wherever it is sure to come.
   FA_DEVICE void clear_dq_sums() const {
-    using Sums = DqSums<Config::d_head, 4>;
-    Chunk* const chunks =
-        reinterpret_cast<Chunk*>(Sums::of_strip(params, index<kFragmentRows>()).first);
-    FA_UNROLL for (int i = 0; i < Sums::kFloats / 4; i += kWarpSize) {
-      ptx::store_global_streaming(chunks + i + ptx::lane_index(), Chunk{});
-    }
+    const Visibility<Traits> visibility{params.problem, strip.sequence};
+    if (Config::late_clear && visibility.keys_of(strip.first_query).size() > 0) return;
+    DqSums<Config::d_head, 1>::of_strip(params, index<kFragmentRows>()).clear();
   }
 
   // The diagonal of a b^T. The tensor cores round it just as they will round dP, so that dP - delta

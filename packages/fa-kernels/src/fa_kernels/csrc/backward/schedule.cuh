@@ -70,7 +70,7 @@ struct Schedule {
     return step_at(block, step.head + next_head, (next_head ? block.tiles.end : tile) - 1);
   }
 
-  FA_DEVICE const RowStats* stats_of(const KeyBlock& block, const Step& step) const {
+  FA_DEVICE RowStats* stats_of(const KeyBlock& block, const Step& step) const {
     return params.stats + strip_index<Traits, kQueries>(params.problem, block.sequence, step.head,
                                                         step.first_query);
   }

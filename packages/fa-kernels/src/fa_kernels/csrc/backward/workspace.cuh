@@ -20,6 +20,7 @@ struct RowStats {
   // In the transposed products queries are columns, and each lane of a quad holds four of the 16.
   Floats<4> shift[4], delta[4], reference[4];
   int has_references;
+  int visitors, cleared;  // in a tile's first strip, if the main kernel zeroes the tile's dQ sums
 
   static FA_DEVICE float& entry(Floats<4> (&field)[4], int query) {
     return field[query % 8 / 2].values[query / 8 * 2 + query % 2];
@@ -84,6 +85,13 @@ struct DqSums {
       FA_UNROLL for (int j = 0; j < kVector; j++)
         vector.values[j] = part.values[i + j];
       visit(vector, i * kWarpSize + ptx::lane_index() * kVector);
+    }
+  }
+
+  FA_DEVICE void clear() const {
+    Chunk* const own = reinterpret_cast<Chunk*>(first) + ptx::lane_index();
+    FA_UNROLL for (int i = 0; i < kFloats * sizeof(float) / sizeof(Chunk); i += kWarpSize) {
+      ptx::store_global_streaming(own + i, Chunk{});
     }
   }
 

@@ -6,15 +6,6 @@
 
 namespace fa::backward::hopper {
 
-// 64 rows of a taller tile, as the left operand of a wgmma.
-template <class Tile>
-struct WarpgroupRows {
-  Tile tile;
-
-  FA_DEVICE WarpgroupRows(Tile whole, int first_row)
-      : tile{whole.address + first_row * kPanelRowBytes} {}
-};
-
 // Issues some products as one group.
 template <class Products>
 FA_DEVICE void issue(Products products) {
@@ -55,20 +46,16 @@ class Consumer {
     wait_for_stage();
   }
 
-  // d = a b^T: S^T from K and Q, or dP^T from V and dO.
+  // d = a b^T for this warpgroup's rows of a: S^T from K and Q, or dP^T from V and dO.
   template <class Tile, class Right>
-  static FA_DEVICE void issue_scores(Scores& d, WarpgroupRows<Tile> a, Right b) {
+  FA_DEVICE void issue_scores(Scores& d, Tile a, Right b) const {
+    if constexpr (Shared::kSplitsKeys) a.address += warpgroup() * kWarpgroupRows * kPanelRowBytes;
     issue([&] {
       FA_UNROLL for (int slice = 0; slice < Tile::kCols / kSliceCols; slice++) {
-        ptx::wgmma<Element, false, false>(d.values, column_slice(a.tile, slice),
-                                          column_slice(b, slice), slice > 0);
+        ptx::wgmma<Element, false, false>(d.values, column_slice(a, slice), column_slice(b, slice),
+                                          slice > 0);
       }
     });
-  }
-
-  template <int kCols, class Right>
-  static FA_DEVICE void issue_scores(Scores& d, const Operand<Element, kCols>& a, Right b) {
-    issue([&] { multiply_transposed(d, a, b); });
   }
 
   // d += a b: dV from P^T and dO, or dK from dS^T and Q.
@@ -174,7 +161,7 @@ class Consumer {
   }
 
   const MappedParams& params_;
-  int warp_;
+  u32 warp_;
   typename Shared::Queue queue_ = Shared::queue();
 };
 

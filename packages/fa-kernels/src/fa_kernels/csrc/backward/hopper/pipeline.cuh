@@ -36,12 +36,12 @@ struct Pipeline {
   using DsTile = SharedTile<Config::B_c, Config::B_r>;
 
   using StepRing = Ring<StepNotes<Config::B_r>, Config::stages>;
-  using KRing = Ring<KTile, 1>;
+  using KRing = Ring<KTile, Config::k_stages>;
   using VRing = Ring<VTile, 1>;
   using Queue = WorkQueue<KeyBlock>;
 
  private:
-  static constexpr int kVOffset = KTile::kBytes;
+  static constexpr int kVOffset = KRing::kBytes;
   static constexpr int kQOffset = kVOffset + VTile::kBytes;
   static constexpr int kDoOffset = kQOffset + Config::stages * QTile::kBytes;
   static constexpr int kDsOffset = kDoOffset + Config::stages * DoTile::kBytes;
@@ -82,7 +82,7 @@ struct Pipeline {
 
   // By one thread, before a block barrier.
   static FA_DEVICE void init() {
-    queue().init(kConsumerWarps + 1);
+    queue().init(kConsumerWarps + (Config::late_clear ? 3 : 2));
     step_ring().init(kConsumerWarps);
     k_ring().init(kConsumerWarps);
     v_ring().init(kSplitsKeys ? kConsumerWarps : kWarpgroupWarps);

@@ -17,36 +17,68 @@ class Producer {
   FA_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_steps();
     if (warp == 1) load_keys_and_values();
+    if (warp == 2 && Config::late_clear) clear_dq_sums();
   }
 
  private:
   FA_DEVICE void schedule_and_load_steps() {
-    const Schedule<Config, Traits> schedule{params_.common};
     auto ring = Shared::step_ring();
-    while (true) {
-      const int ticket = ptx::uniform(ptx::lane_index() == 0 ? schedule.take_ticket() : 0);
-      if (ticket >= params_.common.tickets) break;
-      const KeyBlock block = schedule.block_of(ticket);
-      if (!block) continue;
-      queue_.push(block);
-      Step step = schedule.first_step(block);
+    auto back = Shared::queue();
+    push_next_block(back);
+    while (const KeyBlock block = queue_.wait_for_front()) {
+      queue_.pop();
+      if (block.steps == 0) push_next_block(back);
+      Step step = schedule().first_step(block);
       FA_NO_UNROLL for (int left = block.steps; left > 0; left--) {
-        load_step(ring, block.sequence, step, schedule.stats_of(block, step));
-        step = schedule.step_after(block, step);
+        RowStats* const stats = schedule().stats_of(block, step);
+        if constexpr (Config::late_clear) ptx::await_count(&stats->cleared, 1);
+        load_step(ring, block.sequence, step, stats);
+        if (left == min(block.steps, Config::lookahead)) push_next_block(back);
+        step = schedule().step_after(block, step);
       }
     }
-    queue_.push(KeyBlock{});
   }
+
+  FA_DEVICE void push_next_block(typename Shared::Queue& back) const {
+    KeyBlock block{};
+    while (!block) {
+      const int ticket = ptx::uniform(ptx::lane_index() == 0 ? schedule().take_ticket() : 0);
+      if (ticket >= params_.common.tickets) break;
+      block = schedule().block_of(ticket);
+    }
+    back.push(block);
+  }
+
+  // The first block to come to a tile zeroes its sums. They are then still in L2 when it adds to
+  // them, which saves them a trip to memory and back. This warp waits for no other block.
+  FA_DEVICE void clear_dq_sums() {
+    while (const KeyBlock block = queue_.wait_for_front()) {
+      queue_.pop();
+      Step step = schedule().first_step(block);
+      FA_NO_UNROLL for (int left = block.steps; left > 0; left--) {
+        RowStats* const stats = schedule().stats_of(block, step);
+        const bool leads = ptx::lane_index() == 0;
+        if (ptx::any_lane(leads && ptx::atomic_add(&stats->visitors, 1) == 0)) {
+          const int strips = ceil_div(min(step.rows, Config::B_r), kFragmentRows);
+          FA_NO_UNROLL for (int strip = 0; strip < strips; strip++) {
+            DqSums<Config::d_head, kDqVector>::of_strip(params_.common, step.first_strip + strip)
+                .clear();
+          }
+          ptx::sync_warp();
+          if (leads) ptx::count_up(&stats->cleared);
+        }
+        step = schedule().step_after(block, step);
+      }
+    }
+  }
+
+  FA_DEVICE Schedule<Config, Traits> schedule() const { return {params_.common}; }
 
   FA_DEVICE void load_step(typename Shared::StepRing& ring, const Sequence& sequence,
                            const Step& step, const RowStats* stats) const {
     const RowRun rows{sequence.batch, step.head, sequence.q_start + step.first_query, step.rows};
     const auto q = Shared::q(ring.stage());
     const auto d_o = Shared::d_o(ring.stage());
-    if (Config::prefetch && ptx::elect_one()) {
-      params_.q.template prefetch<decltype(q)>(rows);
-      params_.d_o.template prefetch<decltype(d_o)>(rows);
-    }
     const auto notes = ring.acquire_empty();
     if (ptx::elect_one()) {
       const u32 full = ring.full_barrier();
@@ -69,15 +101,16 @@ class Producer {
           params_.k.template prefetch<typename Shared::KTile>(key_run(block));
           params_.v.template prefetch<typename Shared::VTile>(key_run(block));
         }
+        if (Config::k_stages > 1) load_tile(params_.k, k_ring, key_run(block));
         load_tile(params_.v, v_ring, key_run(block));
-        load_tile(params_.k, k_ring, key_run(block));
+        if (Config::k_stages == 1) load_tile(params_.k, k_ring, key_run(block));
       }
       queue_.pop();
     }
   }
 
-  template <class Tile>
-  static FA_DEVICE void load_tile(const RowMap& map, Ring<Tile, 1>& ring, RowRun rows) {
+  template <class Tile, int kStages>
+  static FA_DEVICE void load_tile(const RowMap& map, Ring<Tile, kStages>& ring, RowRun rows) {
     const Tile tile = ring.acquire_empty();
     if (ptx::elect_one()) {
       ptx::mbarrier_arrive_expecting(ring.full_barrier(), Tile::kBytes);

@@ -25,14 +25,10 @@ class SplitKeys : Consumer<Config, Traits> {
       dk.clear();
       dv.clear();
       if (steps > 0) {
-        const auto v = own_rows<Config::v_in_registers>(v_ring_.acquire());
-        if constexpr (Config::v_in_registers) {
-          ptx::sync_warp();
-          v_ring_.release();
-        }
-        const auto k = own_rows<false>(k_ring_.acquire());
+        v_ring_.acquire();
+        k_ring_.acquire();
         FA_NO_UNROLL for (; steps > 0; steps--)
-          step(k, v, dk, dv, steps == 1);
+          step(dk, dv, steps == 1);
       }
       this->store_dv(dv);
       this->store_dk(dk);
@@ -40,32 +36,19 @@ class SplitKeys : Consumer<Config, Traits> {
   }
 
  private:
-  template <bool kInRegisters, class Tile>
-  FA_DEVICE auto own_rows(Tile tile) const {
-    if constexpr (kInRegisters) {
-      Operand<Element, Tile::kCols> rows;
-      tile.load(rows, this->key_row());
-      return rows;
-    } else {
-      return WarpgroupRows<Tile>(tile, this->warpgroup() * kWarpgroupRows);
-    }
-  }
-
-  template <class Keys, class Values>
-  FA_DEVICE void step(const Keys& k, const Values& v, Columns& dk, Columns& dv, bool last) {
-    steps_.acquire();
+  FA_DEVICE void step(Columns& dk, Columns& dv, bool last) {
+    const auto notes = steps_.acquire();
     const auto q = Shared::q(steps_.stage());
     const auto d_o = Shared::d_o(steps_.stage());
 
     // S and dP. The slopes of a softcap need dP's registers for a while.
     Scores scores, d_weights;
-    Base::issue_scores(scores, k, q);
-    if constexpr (!Traits::softcap) Base::issue_scores(d_weights, v, d_o);
+    this->issue_scores(scores, k_ring_.slot(), q);
+    if constexpr (!Traits::softcap) this->issue_scores(d_weights, v_ring_.slot(), d_o);
     Rounded weights = this->template weigh<Traits::softcap ? 0 : 1>(scores);
-    if constexpr (Traits::softcap) Base::issue_scores(d_weights, v, d_o);
-    if constexpr (Config::early_dv) Base::issue_update(dv, weights, d_o);
-    finish<Config::early_dv ? 1 : 0>(d_weights.values);
-    if (!Config::v_in_registers && last) v_ring_.release();
+    if constexpr (Traits::softcap) this->issue_scores(d_weights, v_ring_.slot(), d_o);
+    finish<0>(d_weights.values);
+    if (last) v_ring_.release();
 
     // dS. Its two buffers take turns; all warps have left this one, having filled the other since.
     Rounded d_scores = this->gradient().chain(scores, d_weights);
@@ -75,28 +58,22 @@ class SplitKeys : Consumer<Config, Traits> {
     ptx::sync_warp();
     if (ptx::lane_index() == 0) ptx::mbarrier_arrive(Shared::ds_barrier());
 
-    // The later dQ comes, the further the warpgroups may drift apart; the earlier, the more of its
-    // own products a warpgroup has to cover dQ's way out.
+    // dV covers the wait for the other warpgroup's dS, and dK covers dQ's way out.
     const int down = Config::B_r > kWarpgroupRows ? this->warpgroup() : 0;
     const int across = this->warpgroup() - down;
     typename Base::DqPiece dq;
-    if constexpr (!Config::early_dv) Base::issue_update(dv, weights, d_o);
-    if constexpr (Config::late_dq) Base::issue_update(dk, d_scores, q);
+    Base::issue_update(dv, weights, d_o);
     ptx::mbarrier_wait(Shared::ds_barrier(), parity_);
     parity_ ^= 1;
     this->issue_dq(dq, ds, down, across);
-    if constexpr (!Config::late_dq) Base::issue_update(dk, d_scores, q);
+    Base::issue_update(dk, d_scores, q);
 
-    const Step notes = steps_.slot().step();
-    const auto finish_step = [&] {
-      finish<0>(dk.values, dv.values, weights.slices, d_scores.slices);
-      this->release_step();
-    };
-    if constexpr (Config::late_dq) finish_step();
-    finish<Config::late_dq ? 0 : 1>(dq.values);
+    const Step step = notes.step();
+    finish<1>(dv.values, weights.slices, dq.values);
     if (last) k_ring_.release();
-    this->add_dq(dq, notes, down, across);
-    if constexpr (!Config::late_dq) finish_step();
+    this->add_dq(dq, step, down, across);
+    finish<0>(dk.values, d_scores.slices);
+    this->release_step();
   }
 
   u32 parity_ = 0;

@@ -56,7 +56,7 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE void value_step(Accumulator<Shared::kValueCols>& dv, bool last) {
     const Step step = steps_.acquire().step();
     Scores scores;
-    Base::issue_scores(scores, WarpgroupRows(k_ring_.slot(), 0), Shared::q(steps_.stage()));
+    this->issue_scores(scores, k_ring_.slot(), Shared::q(steps_.stage()));
     Rounded weights = this->template weigh<0>(scores);
     this->store_rows(gains_tile(), to_operand<Element>(scores));
     ptx::barrier_arrive(kGainsReady, kParties);
@@ -75,7 +75,7 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE void key_step(Accumulator<Config::d_head>& dk, bool last) {
     const Step step = steps_.acquire().step();
     Scores d_weights;
-    Base::issue_scores(d_weights, WarpgroupRows(v_ring_.slot(), 0), Shared::d_o(steps_.stage()));
+    this->issue_scores(d_weights, v_ring_.slot(), Shared::d_o(steps_.stage()));
     finish<0>(d_weights.values);
     if (last) v_ring_.release();
 
@@ -86,20 +86,12 @@ class SplitRoles : Consumer<Config, Traits> {
     ptx::barrier_wait(kDsReady, kParties);
 
     DqPiece dq[kPanels - kValuePanels];
-    const auto issue_dk = [&] { Base::issue_update(dk, d_scores, Shared::q(steps_.stage())); };
-    if constexpr (Config::late_dq) issue_dk();
     FA_UNROLL for (int i = kValuePanels; i < kPanels; i++)
       this->issue_dq(dq[i - kValuePanels], ds_tile(), 0, i);
-    if constexpr (Config::late_dq) {
-      finish<kPanels - kValuePanels>(dk.values, d_scores.slices);
-      this->release_step();
-      add_pieces<0>(dq, step, kValuePanels, last);
-    } else {
-      issue_dk();
-      add_pieces<1>(dq, step, kValuePanels, last);
-      finish<0>(dk.values, d_scores.slices);
-      this->release_step();
-    }
+    Base::issue_update(dk, d_scores, Shared::q(steps_.stage()));
+    add_pieces<1>(dq, step, kValuePanels, last);
+    finish<0>(dk.values, d_scores.slices);
+    this->release_step();
   }
 
   FA_DEVICE Scores load_gains() const {
