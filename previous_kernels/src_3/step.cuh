@@ -4,7 +4,7 @@
 // global memory twice per block of keys.
 //
 // Idea: cp.async runs in the background, and each tile is idle for half of an iteration. Fill V's
-// tile during Q K^T, and K's during the softmax and P V. It takes no more memory or barriers.
+// tile during Q K^T, and K's during the exponentials and P V. It takes no more memory or barriers.
 #pragma once
 
 #include "previous_kernels/src_2/step.cuh"

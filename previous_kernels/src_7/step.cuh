@@ -3,8 +3,8 @@
 // Problem: the switches interact. Q in registers saves loads but crowds out larger tiles; a second
 // buffer hides latency but takes registers too. Turning everything on is not the fastest.
 //
-// Idea: measure. `fa-bench time --version src_7 --kernels tune` races the candidates, and this
-// step's default config, in fa_configs/steps.py, is the result. The code is that of step 6.
+// Idea: measure. `fa-bench time --version src_7 --kernels tune` races the candidates. This
+// step's default keeps Q in registers and drops the second buffer; the code is that of step 6.
 #pragma once
 
 #include "previous_kernels/src_6/step.cuh"

@@ -47,13 +47,14 @@ _portable = partial(
     mma_double_buffer_loads=False,
     optimized_softmax=True,
 )
+_speculative = partial(_portable, n_warps=4, speculative_softmax=True)
 
 # Every entry fits the 99 KB of sm_86, sm_89 and sm_120.
 _PORTABLE: _Table = {
-    ("dense", 64): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
-    ("dense", 128): partial(_portable, B_r=128, B_c=64, n_warps=4, speculative_softmax=True),
-    ("dense", 192): partial(_portable, B_r=64, B_c=64, n_warps=4, speculative_softmax=True),
-    ("dense", 256): partial(_portable, B_r=64, B_c=32, n_warps=4, speculative_softmax=True),
+    ("dense", 64): partial(_speculative, B_r=128, B_c=64, Q_mma_load_K_tiles=0),
+    ("dense", 128): partial(_speculative, B_r=128, B_c=64),
+    ("dense", 192): partial(_speculative, B_r=64, B_c=64),
+    ("dense", 256): partial(_speculative, B_r=64, B_c=32),
     ("decode", 64): partial(_portable, B_r=16, B_c=64, n_warps=1),
     ("decode", 128): partial(_portable, B_r=16, B_c=64, n_warps=1),
     ("decode", 192): partial(_portable, B_r=16, B_c=64, n_warps=1),

@@ -161,6 +161,11 @@ def test_step_15_has_no_second_half_of_a_row():
     assert before > 0 and after == 0
 
 
+def test_step_15_computes_fewer_global_addresses():
+    before, after = (code.loop_count("IADD3") for code in before_and_after(15))
+    assert after < 0.75 * before
+
+
 def test_step_16_knows_the_row_stride():
     def multiplications(traits):
         ptx = Code(KernelIdentity(STEPS[15].config, traits, "src_16")).ptx
