@@ -43,6 +43,7 @@ class Driver {
   FA_DRIVER_FUNCTION(cuCtxPushCurrent);
   FA_DRIVER_FUNCTION(cuCtxPopCurrent);
   FA_DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode);
+  FA_DRIVER_FUNCTION(cuMemAlloc);
   FA_DRIVER_FUNCTION(cuModuleLoadData);
   FA_DRIVER_FUNCTION(cuModuleGetFunction);
   FA_DRIVER_FUNCTION(cuFuncSetAttribute);

@@ -20,24 +20,19 @@ namespace fa {
 class PreparedLaunch {
  public:
   PreparedLaunch(const Kernel& kernel, unsigned blocks, const std::string& params,
-                 const std::vector<std::pair<size_t, size_t>>& pointers,
-                 const std::vector<std::pair<size_t, py::object>>& tensor_maps,
-                 py::object current_stream)
+                 const std::vector<std::pair<size_t, size_t>>& pointers, py::object current_stream)
       : kernel_(kernel),
         blocks_(blocks),
         params_(params),
         current_stream_(std::move(current_stream)) {
     if (params.size() > kMaxParamsBytes) throw py::value_error("params exceed 4096 bytes");
     for (const auto& [offset, tensor] : pointers) pointers_.push_back({offset, tensor});
-    for (const auto& [offset, spec] : tensor_maps) {
-      maps_.push_back({offset, spec.attr("tensor").cast<size_t>(), TensorMapLayout(spec)});
-    }
   }
 
   void operator()(const py::args& tensors) const {
     if (blocks_ == 0) return;
     const Driver& driver = kernel_.device.driver;
-    CurrentDevice current(kernel_.device);  // encoding a tensor map needs a context too
+    CurrentDevice current(kernel_.device);
 
     alignas(128) char params[kMaxParamsBytes];
     std::memcpy(params, params_.data(), params_.size());
@@ -47,13 +42,6 @@ class PreparedLaunch {
       const uintptr_t address = address_of(tensors, slot.tensor);
       const uintptr_t pointer = address ? address + byte_offset : 0;
       std::memcpy(params + slot.offset, &pointer, sizeof(pointer));
-    }
-    for (const MapSlot& slot : maps_) {
-      if (const uintptr_t address = address_of(tensors, slot.tensor)) {
-        auto* map = reinterpret_cast<CUtensorMap*>(params + slot.offset);
-        driver.check(slot.layout.encode(driver, map, address), "Encoding a tensor map for ",
-                     kernel_.symbol);
-      }
     }
     const auto stream = reinterpret_cast<CUstream>(current_stream_().cast<uintptr_t>());
 
@@ -72,11 +60,6 @@ class PreparedLaunch {
     size_t offset;
     size_t tensor;
   };
-  struct MapSlot {
-    size_t offset;
-    size_t tensor;
-    TensorMapLayout layout;
-  };
 
   uintptr_t address_of(const py::args& tensors, size_t index) const {
     if (index >= tensors.size()) {
@@ -90,7 +73,6 @@ class PreparedLaunch {
   unsigned blocks_;
   std::string params_;
   std::vector<PointerSlot> pointers_;
-  std::vector<MapSlot> maps_;
   py::object current_stream_;
   // Interned, so that Python's method cache finds it by address.
   py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));
@@ -99,7 +81,7 @@ class PreparedLaunch {
 }  // namespace fa
 
 PYBIND11_MODULE(_launcher, module) {
-  using fa::Device, fa::Kernel, fa::PreparedLaunch;
+  using fa::Anchor, fa::Device, fa::Kernel, fa::PreparedLaunch;
 
   py::class_<Device>(module, "Device")
       .def(py::init<int, const std::string&>())
@@ -114,12 +96,16 @@ PYBIND11_MODULE(_launcher, module) {
           "max_shared_bytes",
           &Device::attribute<CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN>);
 
+  py::class_<Anchor>(module, "Anchor")
+      .def(py::init<const Device&>())
+      .def_property_readonly("address", &Anchor::address)
+      .def("encode_tensor_map", &Anchor::encode_tensor_map);
+
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<const Device&, const std::string&, const std::string&, int, int>());
 
   py::class_<PreparedLaunch>(module, "PreparedLaunch")
       .def(py::init<const Kernel&, unsigned, const std::string&,
-                    const std::vector<std::pair<size_t, size_t>>&,
-                    const std::vector<std::pair<size_t, py::object>>&, py::object>())
+                    const std::vector<std::pair<size_t, size_t>>&, py::object>())
       .def("__call__", &PreparedLaunch::operator());
 }

@@ -1,4 +1,4 @@
-// A TMA tensor map that lacks only its address.
+// TMA tensor maps, and the buffer that all of them start at.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,35 +9,47 @@
 #include <string>
 #include <vector>
 
-#include "driver.h"
+#include "device.h"
 
 namespace fa {
 
 // How much a miss in L2 fetches from memory.
 constexpr CUtensorMapL2promotion kL2Promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
 
-class TensorMapLayout {
+// TMA makes dummy reads up to 128 KB past a map's base address, and no tensor promises that so much
+// is mapped. The anchor does. It is never freed: a captured graph may use it at any later time.
+class Anchor {
  public:
-  // `spec` is a TensorMapSpec, which has checked its own values.
-  explicit TensorMapLayout(pybind11::handle spec)
-      : element_(kElements.at(spec.attr("element").cast<std::string>())),
-        swizzle_(kSwizzles.at(spec.attr("swizzle_bytes").cast<int>())),
-        offset_bytes_(spec.attr("offset_bytes").cast<int64_t>()),
-        dims_(spec.attr("dims").cast<std::vector<cuuint64_t>>()),
-        strides_bytes_(spec.attr("strides_bytes").cast<std::vector<cuuint64_t>>()),
-        box_(spec.attr("box").cast<std::vector<cuuint32_t>>()) {
-    strides_bytes_.push_back(0);  // never read, but the driver refuses a null array at rank 1
+  explicit Anchor(const Device& device) : device_(device) {
+    CurrentDevice current(device);
+    RelaxedCapture relaxed(device.driver);
+    device.driver.check(device.driver.cuMemAlloc(&address_, kBytes), "Allocating 1 MB on the GPU");
   }
 
-  CUresult encode(const Driver& driver, CUtensorMap* map, uintptr_t address) const {
+  CUdeviceptr address() const { return address_; }
+
+  // `spec` is a TensorMapSpec, which has checked its own values.
+  pybind11::bytes encode_tensor_map(pybind11::handle spec) const {
     static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
-    return driver.cuTensorMapEncodeTiled(
-        map, element_, dims_.size(), reinterpret_cast<void*>(address + offset_bytes_), dims_.data(),
-        strides_bytes_.data(), box_.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_,
+    const auto element = kElements.at(spec.attr("element").cast<std::string>());
+    const auto swizzle = kSwizzles.at(spec.attr("swizzle_bytes").cast<int>());
+    const auto dims = spec.attr("dims").cast<std::vector<cuuint64_t>>();
+    const auto box = spec.attr("box").cast<std::vector<cuuint32_t>>();
+    auto strides_bytes = spec.attr("strides_bytes").cast<std::vector<cuuint64_t>>();
+    strides_bytes.push_back(0);  // never read, but the driver refuses a null array at rank 1
+
+    CurrentDevice current(device_);
+    alignas(128) CUtensorMap map;
+    const CUresult result = device_.driver.cuTensorMapEncodeTiled(
+        &map, element, dims.size(), reinterpret_cast<void*>(address_), dims.data(),
+        strides_bytes.data(), box.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
         kL2Promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);  // out of bounds reads as zero
+    device_.driver.check(result, "Encoding a tensor map");
+    return {reinterpret_cast<const char*>(&map), sizeof(map)};
   }
 
  private:
+  static constexpr size_t kBytes = 1 << 20;
   static inline const std::map<std::string, CUtensorMapDataType> kElements = {
       {"fp16", CU_TENSOR_MAP_DATA_TYPE_FLOAT16},
       {"bf16", CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
@@ -48,12 +60,8 @@ class TensorMapLayout {
       {64, CU_TENSOR_MAP_SWIZZLE_64B},
       {128, CU_TENSOR_MAP_SWIZZLE_128B}};
 
-  CUtensorMapDataType element_;
-  CUtensorMapSwizzle swizzle_;
-  int64_t offset_bytes_;
-  std::vector<cuuint64_t> dims_;
-  std::vector<cuuint64_t> strides_bytes_;
-  std::vector<cuuint32_t> box_;
+  Device device_;
+  CUdeviceptr address_;
 };
 
 }  // namespace fa

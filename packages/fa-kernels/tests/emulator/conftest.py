@@ -11,8 +11,9 @@ import torch
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.emulator.backend import emulate
 from fa_kernels.emulator.host_compiler import GENERATED_FILE
+from fa_kernels.planning.params import RowMap
 from fa_kernels.runtime.backend import backend_for
-from fa_kernels.runtime.launch import Launch, TensorMap
+from fa_kernels.runtime.launch import Launch, TensorMapSpec
 
 KERNELS = Path(__file__).parent / "kernels"
 THREADS, SHARED_BYTES = 256, 48 * 1024
@@ -20,8 +21,8 @@ THREADS, SHARED_BYTES = 256, 48 * 1024
 
 class Params(ctypes.Structure):
     _fields_ = (
-        ("load_map", TensorMap),
-        ("store_map", TensorMap),
+        ("load_map", RowMap),
+        ("store_map", RowMap),
         ("a", ctypes.c_void_p),
         ("b", ctypes.c_void_p),
         ("c", ctypes.c_void_p),
@@ -48,13 +49,29 @@ def source_of(name):
     return KernelSource(f"test_{name}", text, THREADS, SHARED_BYTES), cases
 
 
-def _launch(path, *tensors, numbers=(), blocks=1, **tensor_maps):
+def _launch(path, *tensors, numbers=(), blocks=1, **row_maps):
     name, case = path.split(".")
     source, cases = source_of(name)
     params = Params(which=cases.index(case), numbers=tuple(numbers))
     pointers = dict(zip("abc", range(len(tensors)), strict=False))
-    launch = Launch(source, blocks, params, pointers, tensor_maps)
+    maps, origins = {}, {}
+    for field, (index, spec, strides_bytes) in row_maps.items():
+        setattr(params, field, RowMap((), 0, *strides_bytes))
+        maps[f"{field}.map"], origins[f"{field}.origin"] = spec, index
+    launch = Launch(source, blocks, params, pointers | origins, maps, from_anchor=origins)
     backend_for(tensors[0].device).prepare(launch)(*tensors)
+
+
+@pytest.fixture
+def row_map():
+    """A `load_map` or `store_map` for tensor `index`, with the axes of hopper/row_map.cuh."""
+
+    def describe(index, element, dims, row_bytes, box, swizzle=128, batch_bytes=0, head_bytes=0):
+        strides = (row_bytes, 16, 2**34)
+        spec = TensorMapSpec(element, (*dims, 2**30, 2**30), strides, (*box, 1, 1), swizzle)
+        return index, spec, (batch_bytes, row_bytes, head_bytes)
+
+    return describe
 
 
 @pytest.fixture

@@ -7,9 +7,8 @@ import torch
 
 from fa_kernels import emulate
 from fa_kernels.emulator.faults import KernelFault
-from fa_kernels.runtime.launch import TensorMapSpec
 
-ONE_KIB_BOX = TensorMapSpec(0, "fp32", (32, 8, 1, 1, 1), (128, 0, 0, 0), (32, 8, 1, 1, 1))
+ONE_KIB_BOX = (0, "fp32", (32, 8), 128, (32, 8))
 
 MISTAKES = [
     ("global_load", [1024], "out of bounds", "reads 4 bytes .* byte 1024 of tensor argument 0"),
@@ -41,10 +40,11 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("case", "numbers", "kind", "message"), MISTAKES, ids=str)
-def test_a_mistake_is_reported_with_every_seed(launch, case, numbers, kind, message):
+def test_a_mistake_is_reported_with_every_seed(launch, row_map, case, numbers, kind, message):
+    box = row_map(*ONE_KIB_BOX)
     for seed in range(4):
         with emulate("sm_90a", seed=seed), pytest.raises(KernelFault) as caught:
-            launch(f"mistakes.{case}", torch.zeros(256), numbers=numbers, load_map=ONE_KIB_BOX)
+            launch(f"mistakes.{case}", torch.zeros(256), numbers=numbers, load_map=box)
         assert caught.value.kind == kind
         assert re.search(message, str(caught.value), re.DOTALL)
 
@@ -59,9 +59,10 @@ def test_a_mistake_is_reported_with_every_seed(launch, case, numbers, kind, mess
     ],
     ids=str,
 )
-def test_the_nearest_correct_kernel_passes(launch, case, numbers):
+def test_the_nearest_correct_kernel_passes(launch, row_map, case, numbers):
+    box = row_map(*ONE_KIB_BOX)
     with emulate("sm_90a") as emulation:
-        launch(f"mistakes.{case}", torch.zeros(256), numbers=numbers, load_map=ONE_KIB_BOX)
+        launch(f"mistakes.{case}", torch.zeros(256), numbers=numbers, load_map=box)
     assert emulation.launches == 1
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from fa_kernels.compiler.compile import compile_kernel
-from fa_kernels.runtime.launch import TensorMapSpec
 
 THREADS = 256
 ELEMENTS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -54,34 +53,34 @@ def test_bulk_loads_and_sums(hopper_target, run, whole_numbers):
     assert torch.equal(out, b + 5 * a * (torch.arange(200) < 132))
 
 
-BOXES = [  # the element, the swizzle, and the box from its innermost axis on
-    ("bf16", 128, (64, 8, 2, 1, 1)),
-    ("fp32", 128, (32, 4, 1, 2, 2)),
-    ("fp16", 64, (32, 8, 1, 2, 1)),
-    ("fp16", 32, (16, 8, 2, 1, 2)),
-    ("fp16", 0, (24, 3, 2, 2, 2)),
-    ("fp32", 0, (48, 5, 1, 1, 1)),
+BOXES = [  # the element, the swizzle, and the box's columns and rows
+    ("bf16", 128, (64, 16)),
+    ("fp32", 128, (32, 8)),
+    ("fp16", 64, (32, 16)),
+    ("fp16", 32, (16, 16)),
+    ("fp16", 0, (24, 3)),
+    ("fp32", 0, (48, 5)),
 ]
-DIMS = (72, 11, 3, 4, 2)
-INSIDE, PAST_THE_END, BEFORE_THE_START = (8, 1, 1, 2, 0), (56, 9, 2, 3, 1), (-8, -2, 0, 1, 0)
+DIMS = (72, 19)
+INSIDE, PAST_THE_END, BEFORE_THE_START = (8, 1), (56, 17), (-8, -2)
 
 
-def box_problem(element, swizzle, box, corner):
+def box_problem(row_map, element, swizzle, box, corner):
     """A tensor, its map, and for each element of the box its flat index in the tensor, or -1."""
     index = torch.arange(math.prod(DIMS)).view(DIMS[::-1])
     tensor = (index % 251 + 1).to(ELEMENTS[element])
-    strides = tuple(stride * tensor.element_size() for stride in tensor.stride()[-2::-1])
+    spec = row_map(0, element, DIMS, DIMS[0] * tensor.element_size(), box, swizzle)
     for axis, (start, size) in enumerate(zip(corner[::-1], box[::-1], strict=True)):
         margin = torch.full_like(index.narrow(axis, 0, 1), -1).repeat_interleave(size, axis)
         index = torch.cat([margin, index, margin], axis).narrow(axis, size + start, size)
     numbers = [*corner, index.numel() * tensor.element_size()]
-    return tensor, TensorMapSpec(0, element, DIMS, strides, box, swizzle), index.flatten(), numbers
+    return tensor, spec, index.flatten(), numbers
 
 
 @pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END, BEFORE_THE_START], ids=str)
 @pytest.mark.parametrize(("element", "swizzle", "box"), BOXES, ids=str)
-def test_tma_loads_fill_with_zeros(hopper_target, run, element, swizzle, box, corner):
-    tensor, spec, index, numbers = box_problem(element, swizzle, box, corner)
+def test_tma_loads_fill_with_zeros(hopper_target, run, row_map, element, swizzle, box, corner):
+    tensor, spec, index, numbers = box_problem(row_map, element, swizzle, box, corner)
     image = torch.ones(len(index), dtype=tensor.dtype)
     _, image = run(hopper_target, "hopper.box_load", tensor, image, numbers=numbers, load_map=spec)
     assert torch.equal(image, swizzled(tensor.flatten()[index] * (index >= 0), swizzle))
@@ -89,8 +88,8 @@ def test_tma_loads_fill_with_zeros(hopper_target, run, element, swizzle, box, co
 
 @pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END], ids=str)
 @pytest.mark.parametrize(("element", "swizzle", "box"), BOXES, ids=str)
-def test_tma_stores_are_clipped(hopper_target, run, element, swizzle, box, corner):
-    tensor, spec, index, numbers = box_problem(element, swizzle, box, corner)
+def test_tma_stores_are_clipped(hopper_target, run, row_map, element, swizzle, box, corner):
+    tensor, spec, index, numbers = box_problem(row_map, element, swizzle, box, corner)
     values = -(torch.arange(len(index)) % 241).to(tensor.dtype)
     image = swizzled(values, swizzle)
     out, _ = run(hopper_target, "hopper.box_store", tensor, image, numbers=numbers, store_map=spec)
@@ -98,22 +97,12 @@ def test_tma_stores_are_clipped(hopper_target, run, element, swizzle, box, corne
     assert torch.equal(out, tensor)
 
 
-def test_a_stride_of_zero_repeats_a_row(hopper_target, run):
+def test_a_stride_of_zero_repeats_a_row(hopper_target, run, row_map):
     row, image = torch.arange(64).half(), torch.zeros(8, 64).half()
-    spec = TensorMapSpec(0, "fp16", (64, 6, 3, 1, 1), (0, 0, 0, 0), (64, 8, 1, 1, 1), 0)
-    numbers = [0, 0, 2, 0, 0, 1024]
+    spec = row_map(0, "fp16", (64, 6), 0, (64, 8), 0)
+    numbers = [0, 0, 1024]
     _, image = run(hopper_target, "hopper.box_load", row, image, numbers=numbers, load_map=spec)
     assert torch.equal(image, row * (torch.arange(8) < 6)[:, None])
-
-
-def row_map(index, tensor, box_rows=16):
-    """The map that hopper/row_map.cuh describes."""
-    batch, rows, heads, width = tensor.shape
-    batch_stride, row_stride, head_stride, _ = (2 * stride for stride in tensor.stride())
-    dims = (width, box_rows, rows + 1, heads, batch)
-    strides = (row_stride, row_stride, head_stride, batch_stride)
-    box = (64, box_rows, 1, 1, 1)
-    return TensorMapSpec(index, "bf16", dims, strides, box, offset_bytes=-box_rows * row_stride)
 
 
 @pytest.mark.parametrize(
@@ -128,13 +117,15 @@ def row_map(index, tensor, box_rows=16):
         (0, 1, 4, 99, 37, 0),
     ],
 )
-def test_two_row_axes_stop_a_copy_at_any_row(
-    hopper_target, run, whole_numbers, batch, head, first, count, to_first, to_count
+def test_a_row_map_stops_a_copy_at_any_row(
+    hopper_target, run, row_map, whole_numbers, batch, head, first, count, to_first, to_count
 ):
     source = whole_numbers(2, 37, 3, 72, dtype=torch.bfloat16)
     expected = torch.full_like(source, 100)
     numbers = [batch, head, first, count, to_first, to_count]
-    maps = {"load_map": row_map(0, source), "store_map": row_map(1, expected)}
+    batch_bytes, row_bytes, head_bytes, _ = (2 * stride for stride in source.stride())
+    layout = ("bf16", (72, 16), row_bytes, (64, 16), 128, batch_bytes, head_bytes)
+    maps = {"load_map": row_map(0, *layout), "store_map": row_map(1, *layout)}
     _, out = run(hopper_target, "hopper.row_runs", source, expected, numbers=numbers, **maps)
     for row in range(to_count):
         expected[batch, to_first + row, head] = (

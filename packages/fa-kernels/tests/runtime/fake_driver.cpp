@@ -34,7 +34,8 @@ struct Function {
 
 extern "C" {
 // The tests' own controls.
-int capturing = 0, init_result = 0, launch_result = 0, modules_loaded = 0;
+int capturing = 0, init_result = 0, launch_result = 0, modules_loaded = 0, maps_encoded = 0;
+uint64_t last_allocation = 0, last_allocation_bytes = 0;
 const LaunchRecord* last_launch() { return &last; }
 int current_device() { return reinterpret_cast<intptr_t>(current()) - 1; }
 int capture_is_strict() { return capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL; }
@@ -92,6 +93,14 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capturing && capture_is_strict()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  *address = last_allocation += uint64_t(1) << 46;
+  last_allocation_bytes = bytes;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (!current()) return CUDA_ERROR_INVALID_CONTEXT;
   if (capturing && capture_is_strict()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
@@ -125,6 +134,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType element, c
   std::memcpy(encoded.dims, dims, rank * sizeof(*dims));
   std::memcpy(encoded.strides, strides, (rank - 1) * sizeof(*strides));
   std::memcpy(encoded.box, box, rank * sizeof(*box));
+  ++maps_encoded;
   std::memcpy(map, &encoded, sizeof(encoded));
   return CUDA_SUCCESS;
 }

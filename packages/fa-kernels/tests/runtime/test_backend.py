@@ -11,7 +11,7 @@ from fa_kernels.runtime.cuda import architecture_of
 from fa_kernels.runtime.launch import Launch, TensorMapSpec
 
 CPU = torch.device("cpu")
-SPEC = TensorMapSpec(0, "fp16", (128, 100), (256,), (64, 64))
+SPEC = TensorMapSpec("fp16", (128, 100), (256,), (64, 64))
 
 
 def test_cpu_backends_nest_reach_other_threads_and_end():
@@ -39,7 +39,6 @@ def test_unsupported_gpu():
         ({"box": (64, 257)}, "box sizes from 1 to 256"),
         ({"strides_bytes": (2**40,)}, "strides from 0"),
         ({"strides_bytes": (264,)}, "multiples of 16"),
-        ({"offset_bytes": -2}, "multiples of 16"),
         ({"box": (128, 64)}, "no wider than its swizzle"),
     ],
 )

@@ -21,7 +21,7 @@ launcher = pytest.importorskip(
 )
 
 SOURCE = KernelSource("idle", 'extern "C" __global__ void idle() {}', 384, 200_000)
-SPEC = TensorMapSpec(0, "bf16", (128, 2**31, 3, 2), (2**39, 0, 256), (64, 128, 1, 1))
+SPEC = TensorMapSpec("bf16", (128, 2**31, 3, 2), (2**39, 0, 256), (64, 128, 1, 1))
 
 
 class Rows(ctypes.Structure):
@@ -29,7 +29,7 @@ class Rows(ctypes.Structure):
 
 
 class Params(ctypes.Structure):
-    _fields_ = [("map", TensorMap), ("out", c_void_p), ("rows", Rows)]
+    _fields_ = [("map", TensorMap), ("origin", c_uint64), ("out", c_void_p), ("rows", Rows)]
 
 
 class EncodedMap(ctypes.Structure):
@@ -92,9 +92,10 @@ def driver(library, monkeypatch):
 
 @pytest.fixture
 def prepare(library, driver):
-    def prepare(device=0, blocks=5, spec=SPEC):
+    def prepare(device=0, blocks=5):
         params = Params(rows=Rows(count=7, data=-64))
-        launch = Launch(SOURCE, blocks, params, {"out": 1, "rows.data": 0}, {"map": spec})
+        pointers = {"origin": 0, "out": 1, "rows.data": 0}
+        launch = Launch(SOURCE, blocks, params, pointers, {"map": SPEC}, from_anchor=["origin"])
         return CudaBackend(device, library).prepare(launch)
 
     return prepare
@@ -125,13 +126,15 @@ def test_each_call_gets_its_own_addresses(prepare, driver, tensors):
         assert (last.blocks, last.threads, last.shared) == (2**31 - 1, 384, 200_000)
         assert last.params.out == second.data_ptr()
         assert (last.params.rows.count, last.params.rows.data) == (7, first.data_ptr() - 64)
-        assert EncodedMap.from_buffer(last.params.map).address == first.data_ptr()
+        anchor = EncodedMap.from_buffer(last.params.map).address
+        assert (anchor + last.params.origin) % 2**64 == first.data_ptr()
 
 
-def test_tensor_map_with_a_negative_offset_and_extreme_strides(prepare, driver, tensors):
-    prepare(spec=dataclasses.replace(SPEC, offset_bytes=-(2**33)))(*tensors)
+def test_a_tensor_map_starts_at_the_anchor(prepare, driver, tensors):
+    prepare()(*tensors)
     encoded = EncodedMap.from_buffer(driver.last.params.map)
-    assert encoded.address == (tensors[0].data_ptr() - 2**33) % 2**64
+    assert encoded.address == c_uint64.in_dll(driver.calls, "last_allocation").value
+    assert c_uint64.in_dll(driver.calls, "last_allocation_bytes").value >= 128 << 10
     assert encoded.rank == 4
     assert (encoded.dims[:4], encoded.strides[:3]) == ([128, 2**31, 3, 2], [2**39, 0, 256])
     assert encoded.box[:4] == [64, 128, 1, 1]
@@ -139,10 +142,17 @@ def test_tensor_map_with_a_negative_offset_and_extreme_strides(prepare, driver, 
     assert encoded.swizzle == CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
 
 
-def test_none_gives_a_null_pointer_and_a_blank_map(prepare, driver, tensors):
+def test_a_tensor_map_is_encoded_once(prepare, driver, tensors):
+    before = driver.control("maps_encoded").value
+    run = prepare()
+    run(*tensors)
+    run(*tensors[::-1])
+    assert driver.control("maps_encoded").value == before + 1
+
+
+def test_none_gives_a_null_pointer(prepare, driver, tensors):
     prepare()(None, tensors[1])
     assert driver.last.params.rows.data is None
-    assert not any(driver.last.params.map)
 
 
 def test_no_blocks_is_no_launch(prepare, driver, tensors):
@@ -181,10 +191,12 @@ def test_first_load_during_graph_capture(prepare, driver, tensors):
     assert driver.calls.capture_is_strict()
 
 
-def test_a_kernel_is_loaded_once(library, driver):
+def test_a_kernel_is_loaded_and_the_anchor_allocated_once(library, driver):
     backend, before = CudaBackend(0, library), driver.control("modules_loaded").value
+    anchor = c_uint64.in_dll(driver.calls, "last_allocation").value
     for blocks in (1, 2):
-        backend.prepare(Launch(SOURCE, blocks, Params()))
+        backend.prepare(Launch(SOURCE, blocks, Params(), tensor_maps={"map": SPEC}))
+    assert c_uint64.in_dll(driver.calls, "last_allocation").value == anchor
     assert driver.control("modules_loaded").value == before + 1
 
 
@@ -193,8 +205,6 @@ def test_failures_name_the_kernel_and_restore_the_context(prepare, driver, tenso
     driver.calls.set_device(0)
     with pytest.raises(TypeError, match="idle lacks tensor argument 1"):
         run(tensors[0])
-    with pytest.raises(RuntimeError, match="Encoding a tensor map for idle failed"):
-        run(tensors[0][1:], tensors[1])
     driver.control("launch_result").value = 700
     with pytest.raises(RuntimeError, match=r"Launching idle failed: .* \(CUDA error 700\)"):
         run(*tensors)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 KERNEL = r"""
 struct alignas(64) Map { char bytes[128]; };
-struct Params { Map map; const float* in; float* out; int first_row; };
+struct Params { Map map; const float* in; float* out; unsigned long long origin; };
 
 extern "C" __global__ void add_one(const Params params) {
   params.out[threadIdx.x] = params.in[threadIdx.x] + 1;
@@ -25,14 +25,15 @@ extern "C" __global__ void add_one(const Params params) {
 extern "C" __global__ void copy_box(const __grid_constant__ Params params) {
   extern __shared__ __align__(128) float tile[];
   const unsigned address = __cvta_generic_to_shared(tile), barrier = address + 128;
+  const int low = (params.origin >> 4) % (1 << 30), high = params.origin >> 34;
   if (threadIdx.x == 0) {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%1], 1; fence.proxy.async;"
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], 128;"
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%2, {0, %3}], [%1];"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%2, {0, 0, %3, %4}], [%1];"
         "{ .reg .pred p; wait: mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0; @!p bra wait; }"
-        :: "r"(address), "r"(barrier), "l"(&params.map), "r"(params.first_row) : "memory");
+        :: "r"(address), "r"(barrier), "l"(&params.map), "r"(low), "r"(high) : "memory");
   }
   __syncthreads();
   params.out[threadIdx.x] = tile[threadIdx.x];
@@ -46,7 +47,7 @@ class Params(ctypes.Structure):
         ("map", TensorMap),
         ("in", ctypes.c_void_p),
         ("out", ctypes.c_void_p),
-        ("first_row", ctypes.c_int),
+        ("origin", ctypes.c_uint64),
     ]
 
 
@@ -97,17 +98,15 @@ def test_gpu_that_is_not_current(add_one):
     assert out.eq(1).all()
 
 
-@pytest.mark.parametrize(("stride", "first_row"), [(8, 0), (0, 0), (8, 2**30)])
-def test_tensor_map(stride, first_row):
+@pytest.mark.parametrize("stride", [8, 0])
+def test_tensor_map(stride):
     x, out = torch.randn(2, 32, device="cuda")
     backend = backend_for(x.device)
     if backend.arch.startswith("sm_8"):
         pytest.skip("needs TMA")
-    spec = TensorMapSpec(
-        0, "fp32", (8, first_row + 4), (4 * stride,), (8, 4), 0, -4 * stride * first_row
-    )
+    spec = TensorMapSpec("fp32", (8, 4, 2**30, 2**30), (4 * stride, 16, 2**34), (8, 4, 1, 1), 0)
     source = KernelSource("copy_box", KERNEL, 32, 256)
-    launch = Launch(source, 1, Params(first_row=first_row), {"out": 1}, {"map": spec})
+    launch = Launch(source, 1, Params(), {"origin": 0, "out": 1}, {"map": spec}, ["origin"])
     run = backend.prepare(launch)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run, x, out).result()

@@ -8,6 +8,8 @@ import torch
 from fa_kernels.runtime.launch import ELEMENT_BYTES, TensorMapSpec
 
 _MAX_RANK = 5
+# Nothing is read there. Between Linux's heap and its mappings, it has tensors on both sides.
+ANCHOR = 0x7000_0000_0000
 
 
 class Region(ctypes.Structure):
@@ -73,14 +75,8 @@ def region_of(tensor: torch.Tensor | None) -> Region:
     return Region(begin, begin + span, run, len(axes), *zip(*axes, strict=True))
 
 
-def encode_tensor_map(spec: TensorMapSpec, tensor: torch.Tensor) -> TensorMapFields:
-    if tensor.data_ptr() % 16:
-        raise ValueError(
-            f"A tensor map needs an address that is a multiple of 16 bytes; tensor argument "
-            f"{spec.tensor} is at {tensor.data_ptr():#x}"
-        )
+def encode_tensor_map(spec: TensorMapSpec) -> bytes:
     strides = (ELEMENT_BYTES[spec.element], *spec.strides_bytes)
-    address = tensor.data_ptr() + spec.offset_bytes
-    return TensorMapFields(
-        address, spec.dims, strides, spec.box, len(spec.dims), spec.swizzle_bytes
+    return bytes(
+        TensorMapFields(ANCHOR, spec.dims, strides, spec.box, len(spec.dims), spec.swizzle_bytes)
     )

@@ -12,7 +12,7 @@ import torch
 
 from fa_configs.architectures import HOPPER, get_architecture
 from fa_kernels.compiler.source import KernelSource
-from fa_kernels.emulator.abi import MachineLaunch, Region, encode_tensor_map, region_of
+from fa_kernels.emulator.abi import ANCHOR, MachineLaunch, Region, encode_tensor_map, region_of
 from fa_kernels.emulator.faults import fault_from
 from fa_kernels.emulator.host_compiler import build_kernel, build_machine
 from fa_kernels.runtime.backend import PreparedLaunch, cpu_backend
@@ -92,9 +92,8 @@ class _EmulatedLaunch:
         self._backend = backend
         self._launch = launch
         self._library, self._entry = _load_kernel(launch.source)
-        self._params = bytes(launch.params)
+        self._params = launch.anchored_params(ANCHOR, encode_tensor_map)
         self._pointer_slots = launch.pointer_slots()
-        self._tensor_map_slots = launch.tensor_map_slots()
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         if not _emulations:
@@ -130,10 +129,6 @@ class _EmulatedLaunch:
         for offset, index in self._pointer_slots:
             pointer, tensor = ctypes.c_uint64.from_address(address + offset), tensors[index]
             pointer.value = 0 if tensor is None else pointer.value + tensor.data_ptr()
-        for offset, spec in self._tensor_map_slots:
-            if (tensor := tensors[spec.tensor]) is not None:
-                fields = bytes(encode_tensor_map(spec, tensor))
-                ctypes.memmove(address + offset, fields, len(fields))
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 from fa_configs.hopper import PANEL_COLUMNS
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.planning.call import Call
-from fa_kernels.planning.params import TABLES, Problem, TensorRef
+from fa_kernels.planning.params import TABLES, Problem, RowMap, TensorRef
 from fa_kernels.planning.tensors import ALIGNMENT_BYTES
 from fa_kernels.runtime.launch import Launch, TensorMapSpec
 
@@ -28,9 +28,10 @@ class Binding:
         self._params = params
         self._pointers: dict[str, int] = {}
         self._maps: dict[str, TensorMapSpec] = {}
+        self._from_anchor: list[str] = []
 
     def launch(self, source: KernelSource, blocks: int) -> Launch:
-        return Launch(source, blocks, self._params, self._pointers, self._maps)
+        return Launch(source, blocks, self._params, self._pointers, self._maps, self._from_anchor)
 
     def pointer(self, path: str, name: str) -> None:
         if name in self._call.tensors:
@@ -50,17 +51,17 @@ class Binding:
             self.pointer(f"{path}.data", name)
 
     def row_map(self, path: str, name: str, box_rows: int) -> None:
-        """A RowMap; hopper/row_map.cuh explains its five axes."""
+        """A RowMap; hopper/row_map.cuh explains its four axes."""
         spec = self._call.tensors[name]
-        batch, rows, heads, columns = (self._call.batch, *spec.shape)[-4:]
-        batch_bytes, row_bytes, head_bytes = (n * spec.dtype.itemsize for n in self._strides(name))
+        batch, row, head = (n * spec.dtype.itemsize for n in self._strides(name))
+        self._set(path, RowMap(batch_bytes=batch, row_bytes=row, head_bytes=head))
+        self.pointer(f"{path}.origin", name)
+        self._from_anchor.append(f"{path}.origin")
         self._maps[f"{path}.map"] = TensorMapSpec(
-            tensor=self._index(name),
             element=_ELEMENTS[spec.dtype],
-            dims=(columns, box_rows, rows + 1, heads, max(batch, 1)),
-            strides_bytes=(row_bytes, row_bytes, head_bytes, batch_bytes),
-            box=(PANEL_COLUMNS, box_rows, 1, 1, 1),
-            offset_bytes=-box_rows * row_bytes,
+            dims=(spec.shape[-1], box_rows, 2**30, 2**30),
+            strides_bytes=(row, 16, 2**34),
+            box=(PANEL_COLUMNS, box_rows, 1, 1),
         )
 
     def problem(
@@ -75,7 +76,7 @@ class Binding:
             self.pointer(f"{path}.{name}", name)
 
     def _index(self, name: str) -> int:
-        # An empty tensor has no address, but a tensor map needs one even if it is never read.
+        # An empty tensor has no address, and a null pointer would say that the call lacks it.
         tensors = self._call.tensors
         return tensors.index("q" if tensors[name].is_empty else name)
 

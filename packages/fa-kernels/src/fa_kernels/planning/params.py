@@ -1,6 +1,6 @@
 """The kernels' argument structs. Every generated source asserts that these match the C++."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 
 from fa_kernels.runtime.launch import TensorMap
 
@@ -68,7 +68,11 @@ class Schedule(Structure):
 class RowMap(Structure):
     """hopper/row_map.cuh"""
 
-    _fields_ = [("map", TensorMap)]
+    _fields_ = [
+        ("map", TensorMap),
+        *((name, c_uint64) for name in ("origin", "batch_bytes", "row_bytes", "head_bytes")),
+        ("padding", c_uint64 * 4),
+    ]
 
 
 class PortableForwardParams(Structure):

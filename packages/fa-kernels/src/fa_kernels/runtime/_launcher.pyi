@@ -17,6 +17,12 @@ class Device:
     @property
     def max_shared_bytes(self) -> int: ...
 
+class Anchor:
+    def __init__(self, device: Device) -> None: ...
+    @property
+    def address(self) -> int: ...
+    def encode_tensor_map(self, spec: TensorMapSpec) -> bytes: ...
+
 class Kernel:
     def __init__(
         self, device: Device, cubin: bytes, symbol: str, threads: int, shared_bytes: int
@@ -29,7 +35,6 @@ class PreparedLaunch:
         blocks: int,
         params: bytes,
         pointers: Sequence[tuple[int, int]],
-        tensor_maps: Sequence[tuple[int, TensorMapSpec]],
         current_stream: Callable[[], int],
     ) -> None: ...
     def __call__(self, *tensors: torch.Tensor | None) -> None: ...

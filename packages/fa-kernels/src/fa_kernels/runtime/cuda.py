@@ -37,14 +37,14 @@ class CudaBackend:
         self.arch = architecture_of(self.name, self._device.major, self._device.minor)
         self.sm_count = self._device.sm_count
         self.max_shared_bytes = self._device.max_shared_bytes
+        self._anchor = _launcher.Anchor(self._device)
 
     def prepare(self, launch: Launch) -> "_launcher.PreparedLaunch":
         return self._launcher.PreparedLaunch(
             self._load(launch.source),
             launch.blocks,
-            bytes(launch.params),
+            launch.anchored_params(self._anchor.address, self._anchor.encode_tensor_map),
             launch.pointer_slots(),
-            launch.tensor_map_slots(),
             # torch.cuda.current_stream builds a Python object, which costs more than our launch.
             functools.partial(torch._C._cuda_getCurrentRawStream, self._index),
         )

@@ -3,13 +3,13 @@
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from fa_kernels.compiler.source import KernelSource, leaf_fields
 
-# The ctypes type of a params field that holds a tensor map. Put such fields first: C++ aligns
-# them to 64 bytes or more, which ctypes cannot express.
+# The ctypes type of a params field that holds a tensor map. C++ aligns it to 64 bytes, which
+# ctypes cannot express: put such fields first, and pad what lies between them.
 TensorMap = ctypes.c_uint8 * 128
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
@@ -17,15 +17,17 @@ ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
 
 @dataclasses.dataclass(frozen=True)
 class TensorMapSpec:
-    """How TMA sees a tensor. Dimensions go from the innermost, which is contiguous, outwards."""
+    """How TMA sees memory. Dimensions go from the innermost, which is contiguous, outwards.
 
-    tensor: int  # which tensor argument
+    Every map starts at the device's anchor; hopper/row_map.cuh says why, and how it gets from
+    there to a tensor.
+    """
+
     element: Literal["fp16", "bf16", "fp32"]
     dims: tuple[int, ...]
     strides_bytes: tuple[int, ...]  # of every dimension but the innermost
     box: tuple[int, ...]
     swizzle_bytes: Literal[0, 32, 64, 128] = 128
-    offset_bytes: int = 0  # from the tensor's data_ptr; may be negative
 
     def __post_init__(self) -> None:
         """Apply the driver's rules here, by name, and for the emulator too."""
@@ -43,8 +45,8 @@ class TensorMapSpec:
         self._require(all(1 <= size <= 256 for size in self.box), "box sizes from 1 to 256")
         self._require(all(0 <= stride < 2**40 for stride in strides), "strides from 0 to 2^40")
         self._require(
-            all(n % 16 == 0 for n in (*strides, self.offset_bytes, row_bytes)),
-            "strides, an offset and a box row that are multiples of 16 bytes",
+            all(n % 16 == 0 for n in (*strides, row_bytes)),
+            "strides and a box row that are multiples of 16 bytes",
         )
         self._require(
             self.swizzle_bytes == 0 or row_bytes <= self.swizzle_bytes,
@@ -60,10 +62,11 @@ class TensorMapSpec:
 class Launch:
     """A kernel, its grid and its one argument.
 
-    `pointers` and `tensor_maps` name the fields of `params` ("out", or "out.data" when nested)
-    that each call fills in from its tensor arguments. A pointer field's value in `params` is a
-    byte offset from the tensor's data_ptr, usually 0. An argument of None gives a null pointer
-    or a blank map. A launch of no blocks does nothing.
+    `pointers` names the fields of `params` ("out", or "out.data" when nested) that each call fills
+    in from its tensor arguments. Such a field's value in `params` is a byte offset from the
+    tensor's data_ptr, usually 0. An argument of None gives a null pointer. Those of them that are
+    also in `from_anchor` count from the base of the `tensor_maps`, not from address 0.
+    A launch of no blocks does nothing.
     """
 
     source: KernelSource
@@ -71,6 +74,7 @@ class Launch:
     params: ctypes.Structure
     pointers: Mapping[str, int] = dataclasses.field(default_factory=dict)
     tensor_maps: Mapping[str, TensorMapSpec] = dataclasses.field(default_factory=dict)
+    from_anchor: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.blocks < 2**31:
@@ -81,10 +85,17 @@ class Launch:
         offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
         return [(offsets[path], tensor) for path, tensor in self.pointers.items()]
 
-    def tensor_map_slots(self) -> list[tuple[int, TensorMapSpec]]:
-        """The byte offset in `params` of each tensor map, with its description."""
-        offsets = _offsets(type(self.params), ctypes.sizeof(TensorMap))
-        return [(offsets[path], spec) for path, spec in self.tensor_maps.items()]
+    def anchored_params(self, anchor: int, encode: Callable[[TensorMapSpec], bytes]) -> bytes:
+        """`params` for a device with this anchor. They lack only the tensors' addresses."""
+        params = bytearray(bytes(self.params))
+        maps = _offsets(type(self.params), ctypes.sizeof(TensorMap))
+        for path, spec in self.tensor_maps.items():
+            encoded = encode(spec)
+            params[maps[path] : maps[path] + len(encoded)] = encoded
+        pointers = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
+        for path in self.from_anchor:
+            ctypes.c_uint64.from_buffer(params, pointers[path]).value -= anchor
+        return bytes(params)
 
 
 @functools.cache  # a growing KV cache plans anew at every step

@@ -1,5 +1,6 @@
 // Goes before each other file, whose cases are the plain functions that take only Params.
 #include "common/shared_tile.cuh"
+#include "hopper/row_map.cuh"
 #include "ptx/global.cuh"
 #include "ptx/kernel.cuh"
 #include "ptx/tma.cuh"
@@ -10,11 +11,16 @@ using namespace fa::ptx;
 constexpr int kThreads = 256;
 
 struct Params {
-  TensorMap load_map, store_map;
+  hopper::RowMap load_map, store_map;
   char *a, *b, *c;
   int which;
   int numbers[15];
 };
+
+// A corner in the map's own tensor.
+FA_DEVICE BoxCorner corner_at(const hopper::RowMap& rows, int column, int row) {
+  return {column, row, int((rows.origin >> 4) % (1 << 30)), int(rows.origin >> 34)};
+}
 
 template <class T>
 FA_DEVICE T get(const char* tensor, int index) {

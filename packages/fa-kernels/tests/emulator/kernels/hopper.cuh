@@ -1,5 +1,4 @@
 // The primitives that Hopper added, but for wgmma.
-#include "hopper/row_map.cuh"
 #include "ptx/bulk.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/reduce.cuh"
@@ -12,10 +11,6 @@ FA_DEVICE u32 make_barrier(int index, int arrivals) {
   }
   sync_block();
   return barrier;
-}
-
-FA_DEVICE BoxCorner corner_of(const Params& p) {
-  return {p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3], p.numbers[4]};
 }
 
 FA_DEVICE void election(const Params& p) { put(p.a, thread_index(), int(elect_one())); }
@@ -50,21 +45,22 @@ FA_DEVICE void phases(const Params& p) {
 FA_DEVICE void box_load(const Params& p) {
   const u32 full = make_barrier(0, 1);
   if (thread_index() == 0) {
-    tma_prefetch_map(p.load_map);
-    tma_prefetch(p.load_map, corner_of(p));
-    mbarrier_arrive_expecting(full, p.numbers[5]);
-    tma_load(shared_base(), p.load_map, corner_of(p), full);
+    const BoxCorner corner = corner_at(p.load_map, p.numbers[0], p.numbers[1]);
+    tma_prefetch_map(p.load_map.map);
+    tma_prefetch(p.load_map.map, corner);
+    mbarrier_arrive_expecting(full, p.numbers[2]);
+    tma_load(shared_base(), p.load_map.map, corner, full);
   }
   mbarrier_wait(full, 0);
-  from_shared(p.b, shared_base(), p.numbers[5]);
+  from_shared(p.b, shared_base(), p.numbers[2]);
 }
 
 FA_DEVICE void box_store(const Params& p) {
-  to_shared(shared_base(), p.b, p.numbers[5]);
+  to_shared(shared_base(), p.b, p.numbers[2]);
   async_proxy_fence();
   sync_block();
   if (thread_index() == 0) {
-    tma_store(p.store_map, corner_of(p), shared_base());
+    tma_store(p.store_map.map, corner_at(p.store_map, p.numbers[0], p.numbers[1]), shared_base());
     tma_store_commit();
     tma_store_wait_read<0>();
   }
@@ -78,10 +74,10 @@ FA_DEVICE void row_runs(const Params& p) {
   const hopper::RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3]};
   const hopper::RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5]};
   mbarrier_arrive_expecting(full, tile.kBytes);
-  reinterpret_cast<const hopper::RowMap&>(p.load_map).load<16>(tile, 0, from, full);
+  p.load_map.load<16>(tile, 0, from, full);
   mbarrier_wait(full, 0);
   for (int panel = 0; panel < tile.kPanels; panel++) {
-    reinterpret_cast<const hopper::RowMap&>(p.store_map).store<16>(to, panel, tile.panel(panel));
+    p.store_map.store<16>(to, panel, tile.panel(panel));
   }
   tma_store_commit();
   tma_store_wait_read<0>();

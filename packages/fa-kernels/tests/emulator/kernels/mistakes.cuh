@@ -76,20 +76,21 @@ FA_DEVICE void box_load(const Params& p) {
   const u32 barrier = make_barrier();
   if (thread_index() > 0) return;
   mbarrier_arrive_expecting(barrier, p.numbers[0]);
-  tma_load(shared_base(), p.load_map, {}, barrier);
-  tma_load(shared_base() + 1024, p.load_map, {}, barrier);
+  tma_load(shared_base(), p.load_map.map, corner_at(p.load_map, 0, 0), barrier);
+  tma_load(shared_base() + 1024, p.load_map.map, corner_at(p.load_map, 0, 0), barrier);
   if (!p.numbers[1]) return;
   mbarrier_wait(barrier, 0);
   load_shared<u32>(shared_base() + 1024);
 }
 
 FA_DEVICE void copied_map(const Params& p) {
-  const TensorMap copy = p.load_map;
+  const TensorMap copy = p.load_map.map;
   tma_prefetch(copy, {});
 }
 
 FA_DEVICE void unread_store(const Params& p) {
-  if (thread_index() == 0) tma_store(p.load_map, {p.numbers[0]}, shared_base());
+  const BoxCorner corner = corner_at(p.load_map, p.numbers[0], 0);
+  if (thread_index() == 0) tma_store(p.load_map.map, corner, shared_base());
   tma_store_commit();
 }
 

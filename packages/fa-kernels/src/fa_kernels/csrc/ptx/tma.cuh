@@ -11,9 +11,9 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// A box's corner in a five-dimensional tensor, innermost axis first.
+// A box's corner in a four-dimensional tensor, innermost axis first.
 struct BoxCorner {
-  int at[5];
+  int at[4];
 };
 
 FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
@@ -23,27 +23,25 @@ FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
 // Counts the whole box's bytes on `barrier` as they land.
 FA_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(destination),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
       "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
-      "r"(corner.at[4]), "r"(barrier)
+      "r"(barrier)
       : "memory");
 }
 
 // Brings a box as far as L2.
 FA_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
-               "r"(corner.at[4])
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3])
                : "memory");
 }
 
 FA_DEVICE void tma_store(const TensorMap& map, BoxCorner corner, u32 source) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group "
-      "[%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
-      "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]),
-      "r"(source)
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
+      "[%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(source)
       : "memory");
 }
 

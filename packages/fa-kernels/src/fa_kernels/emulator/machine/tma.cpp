@@ -12,6 +12,7 @@ namespace fa::emulator {
 namespace {
 
 constexpr int kBoxAlignment = 128;
+constexpr int kBoxRank = 4;  // of the instructions in ptx/tma.cuh
 
 const TensorMapFields& fields_of(const void* map) {
   require_hopper("TMA");
@@ -20,8 +21,8 @@ const TensorMapFields& fields_of(const void* map) {
     fault(kIllegal, "uses a copy of a tensor map; TMA needs the one in the kernel's parameters");
   }
   const auto& fields = *static_cast<const TensorMapFields*>(map);
-  if (fields.rank != kMaxRank) {
-    fault(kIllegal, "uses a tensor map of %u dimensions in an instruction for 5", fields.rank);
+  if (fields.rank != kBoxRank) {
+    fault(kIllegal, "uses a tensor map of %u dimensions in an instruction for 4", fields.rank);
   }
   return fields;
 }
@@ -43,7 +44,7 @@ std::vector<Piece> box_pieces(const char* verb, const TensorMapFields& map, cons
     fault(kIllegal, "copies a box narrower than its swizzle, which the emulator does not model");
   }
   int rows = 1;
-  for (int axis = 1; axis < kMaxRank; axis++) rows *= map.box[axis];
+  for (int axis = 1; axis < kBoxRank; axis++) rows *= map.box[axis];
   block().shared.check_address(shared, rows * row_bytes, kBoxAlignment);
 
   const i64 left = corner[0] * element_bytes;
@@ -52,9 +53,9 @@ std::vector<Piece> box_pieces(const char* verb, const TensorMapFields& map, cons
   std::vector<Piece> pieces;
   pieces.reserve(rows * row_bytes / kChunkBytes);
   for (int row = 0; row < rows; row++) {
-    u64 address = map.address + left;
+    u64 address = map.address + left;  // wraps around at 2^64, as on the GPU
     bool inside = true;
-    for (u32 axis = 1, rest = row; axis < kMaxRank; rest /= map.box[axis++]) {
+    for (u32 axis = 1, rest = row; axis < kBoxRank; rest /= map.box[axis++]) {
       const i64 index = i64(corner[axis]) + rest % map.box[axis];
       inside &= u64(index) < map.dims[axis];
       address += index * map.strides[axis];
@@ -114,7 +115,7 @@ void tma_load(u32 destination, const void* map, const int* corner, u32 barrier) 
 }
 
 void tma_store(const void* map, const int* corner, u32 source, bool add) {
-  if (*std::min_element(corner, corner + kMaxRank) < 0) {
+  if (*std::min_element(corner, corner + kBoxRank) < 0) {
     fault(kIllegal, "stores a box whose corner has a negative coordinate");
   }
   begin_store(box_pieces("writes", fields_of(map), corner, source), add);

@@ -10,7 +10,7 @@ struct alignas(64) TensorMap {
 };
 
 struct BoxCorner {
-  int at[5];
+  int at[4];
 };
 
 inline void tma_prefetch_map(const TensorMap&) { emulator::require_hopper("prefetch.tensormap"); }
