@@ -67,7 +67,7 @@ def test_the_nearest_correct_kernel_passes(launch, row_map, case, numbers):
 
 
 def test_a_flag_that_never_comes_is_a_deadlock(launch):
-    flag, digits = torch.tensor([[9], [0]], dtype=torch.int32)
+    flag, digits = torch.tensor([[-9], [0]], dtype=torch.int32)
     with emulate("sm_80"), pytest.raises(KernelFault, match="waiting for a flag in global memory"):
         launch("portable.turns", flag, digits, blocks=4)
 
