@@ -14,7 +14,7 @@ PANEL_COLUMNS = 64
 CONTROL_BYTES = 1024  # barriers and the work queue
 MAX_STAGES = 8
 # By B_r: the registers that a consumer thread can spend on fragments.
-FRAGMENT_REGISTER_BUDGET = {64: 240, 128: 208, 192: 144}
+FRAGMENT_REGISTER_BUDGET = {64: 240, 128: 208, 192: 136, 256: 88}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class HopperForwardKernelConfig(KernelConfig):
     q_in_registers: bool = True
     softmax: SoftmaxMode = SoftmaxMode.SPECULATIVE
     tma_store: bool = True  # O leaves through shared memory and TMA
-    overlap_softmax: bool = False  # exponentiate while the previous block's PV is still running
+    double_q: bool = False  # a second Q buffer, so the next tile of queries loads early
 
     @property
     def threads(self) -> int:
@@ -41,8 +41,9 @@ class HopperForwardKernelConfig(KernelConfig):
     def shared_bytes(self, traits: Traits = DENSE) -> int:
         """Q, the K and V rings, and staging for all of O if that fits, else for one panel."""
         d_value = self.d_value(traits)
+        queries = (2 if self.double_q else 1) * self.B_r * self.d_head
         rings = self.stages * self.B_c * (self.d_head + d_value)
-        unstaged = ELEMENT_BYTES * (self.B_r * self.d_head + rings) + CONTROL_BYTES
+        unstaged = ELEMENT_BYTES * (queries + rings) + CONTROL_BYTES
         if not self.tma_store:
             return unstaged
         whole = unstaged + ELEMENT_BYTES * self.B_r * d_value
@@ -53,8 +54,7 @@ class HopperForwardKernelConfig(KernelConfig):
     def fragment_registers(self, traits: Traits = DENSE) -> int:
         """Registers of a consumer thread that hold O, the scores, the probabilities and Q."""
         q = self.d_head // 4 if self.q_in_registers else 0
-        probabilities = self.B_c // 4 * (2 if self.overlap_softmax else 1)
-        return self.d_value(traits) // 2 + self.B_c // 2 + probabilities + q
+        return self.d_value(traits) // 2 + self.B_c // 2 + self.B_c // 4 + q
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         budget = FRAGMENT_REGISTER_BUDGET.get(self.B_r)

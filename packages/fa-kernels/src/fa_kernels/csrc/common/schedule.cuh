@@ -27,8 +27,8 @@ struct alignas(16) Work {
   Sequence sequence;
   int head;  // a KV head with pack_gqa
   int split;
-  int first_row;
-  Range blocks;  // never empty: rows that see no key get one hidden block
+  int first_row;  // negative in a top tile that is not full; see Tickets
+  Range blocks;   // never empty: rows that see no key get one hidden block
   int exists;
 
   FA_DEVICE explicit operator bool() const { return exists; }
@@ -44,7 +44,21 @@ FA_DEVICE int rows_per_query(const Problem& problem) {
   return Traits::pack_gqa ? problem.group : 1;
 }
 
-template <class Traits, int kTileRows, int kBlockKeys>
+// The blocks with a key that one of these rows sees. Rows past the sequence's end do not count.
+template <class Traits, int kBlockKeys>
+FA_DEVICE Range visible_blocks(const Problem& problem, const Sequence& sequence, Range rows) {
+  const Visibility<Traits> visibility{problem, sequence};
+  const int packed = rows_per_query<Traits>(problem);
+  const int last_query = min((rows.end - 1) / packed, sequence.seq_q - 1);
+  const Range keys{visibility.keys_of(rows.begin / packed).begin,
+                   visibility.keys_of(last_query).end};
+  if (keys.size() <= 0) return {};
+  return {keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
+}
+
+// A kernel that can leave a tile's rows idle kIdleRows at a time gets its spare rows above the
+// first query rather than below the last. Under a causal mask the top tile is the cheapest by far.
+template <class Traits, int kTileRows, int kBlockKeys, int kIdleRows = kTileRows>
 struct Tickets {
   const Problem& problem;
   const Schedule& schedule;
@@ -120,23 +134,17 @@ struct Tickets {
 
   FA_DEVICE Work work_at(int batch, int column, int tile) const {
     const Sequence sequence = Sequence::find<Traits>(problem, batch);
-    const int packed = rows_per_query<Traits>(problem);
-    const Range rows{tile * kTileRows, min((tile + 1) * kTileRows, sequence.seq_q * packed)};
+    const int rows = sequence.seq_q * rows_per_query<Traits>(problem);
+    const int tiles = ceil_div(rows, kTileRows);
+    const int spare_rows = tiles * kTileRows - ceil_div(rows, kIdleRows) * kIdleRows;
+    const int first_row = tile * kTileRows - spare_rows;
     const int split = Traits::split_kv ? column / heads() : 0;
-    const Range queries{rows.begin / packed, ceil_div(rows.end, packed)};
-    return {sequence,
-            column - split * heads(),
-            split,
-            rows.begin,
-            blocks_of(sequence, queries, split),
-            rows.size() > 0};
+    const Range blocks = blocks_of(sequence, {max(first_row, 0), first_row + kTileRows}, split);
+    return {sequence, column - split * heads(), split, first_row, blocks, tile < tiles};
   }
 
-  FA_DEVICE Range blocks_of(const Sequence& sequence, Range queries, int split) const {
-    const Visibility<Traits> visibility{problem, sequence};
-    const Range keys{visibility.keys_of(queries.begin).begin,
-                     visibility.keys_of(queries.end - 1).end};
-    Range blocks{keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
+  FA_DEVICE Range blocks_of(const Sequence& sequence, Range rows, int split) const {
+    Range blocks = visible_blocks<Traits, kBlockKeys>(problem, sequence, rows);
     if constexpr (Traits::split_kv) {
       const int share = ceil_div(blocks.size(), splits());
       const int begin = blocks.begin + split * share;
@@ -144,7 +152,7 @@ struct Tickets {
     }
     // A block past the last key is all zeros and all masked, so empty work needs no special path.
     const int past_the_end = ceil_div(sequence.seq_k, kBlockKeys);
-    return keys.size() > 0 && blocks.size() > 0 ? blocks : Range{past_the_end, past_the_end + 1};
+    return blocks.size() > 0 ? blocks : Range{past_the_end, past_the_end + 1};
   }
 };
 

@@ -16,17 +16,6 @@ enum class SoftmaxMode {
   speculative,  // does not even look, unless the row sums show that it had to
 };
 
-// Brings an output that was summed against the old reference up to the new one.
-struct Correction {
-  bool needed = false;  // the same in every lane
-  PerRow<float> factor = {};
-
-  template <int kCols>
-  FA_DEVICE void apply(Accumulator<kCols>& out) const {
-    if (needed) out.scale_rows(factor);
-  }
-};
-
 // What turns the summed rows into the result.
 struct RowSummary {
   PerRow<float> inverse_sum;
@@ -53,17 +42,10 @@ class OnlineSoftmax {
     weigh_carefully(scores, weights);
   }
 
-  // Every later block. Masked blocks are not worth a guess: they are where rows meet their first
-  // keys.
-  FA_DEVICE Correction update(Scores& scores, Weights& weights, bool masked) {
-    Correction correction;
-    update(scores, weights, masked, [&](PerRow<float> factor) { correction = {true, factor}; });
-    return correction;
-  }
-
-  // The same, for an output that can be rescaled at once.
-  template <class Rescale>
-  FA_DEVICE void update(Scores& scores, Weights& weights, bool masked, Rescale rescale) {
+  // Every later block. If the reference moves, the output summed so far is rescaled. Masked blocks
+  // are not worth a guess: they are where rows meet their first keys.
+  template <int kCols>
+  FA_DEVICE void update(Scores& scores, Weights& weights, Accumulator<kCols>& out, bool masked) {
     if (kSpeculative && may_guess_ && !masked) [[likely]] {
       ptx::count_event(ptx::Event::softmax_guess);
       const PerRow<float> sums = exponentiate(scores, reference_, weights);
@@ -75,8 +57,8 @@ class OnlineSoftmax {
       ptx::count_event(ptx::Event::softmax_miss);
       misses_++;
     }
-    const Correction correction = follow_maximum(scores.row_max());
-    if (correction.needed) rescale(correction.factor);
+    const PerRow<float> peak = scores.row_max();
+    if (kMode == SoftmaxMode::plain || is_far_ahead(peak)) out.scale_rows(follow(peak));
     weigh_carefully(scores, weights);
   }
 
@@ -109,19 +91,21 @@ class OnlineSoftmax {
   // would push exp2 out of range.
   static constexpr float kFusableLog2 = 1024;
 
-  FA_DEVICE Correction follow_maximum(PerRow<float> peak) {
-    if constexpr (kMode != SoftmaxMode::plain) {
-      const float lead = ptx::max(peak[0] - reference_[0], peak[1] - reference_[1]);
-      if (!ptx::any_lane(lead * scale_ > kSlackLog2)) return {};
-    }
-    Correction correction{true};
+  FA_DEVICE bool is_far_ahead(PerRow<float> peak) const {
+    const float lead = ptx::max(peak[0] - reference_[0], peak[1] - reference_[1]);
+    return ptx::any_lane(lead * scale_ > kSlackLog2);
+  }
+
+  // Returns the factor that brings sums made against the old reference up to the new one.
+  FA_DEVICE PerRow<float> follow(PerRow<float> peak) {
+    PerRow<float> factor;
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
       const bool rises = peak[r] > reference_[r];
-      correction.factor[r] = rises ? ptx::exp2((reference_[r] - peak[r]) * scale_) : 1;
+      factor[r] = rises ? ptx::exp2((reference_[r] - peak[r]) * scale_) : 1;
       reference_[r] = ptx::max(reference_[r], peak[r]);
-      total_[r] *= correction.factor[r];
+      total_[r] *= factor[r];
     }
-    return correction;
+    return factor;
   }
 
   // Right for any reference: a huge one, or -inf in a row that has not met a key yet.

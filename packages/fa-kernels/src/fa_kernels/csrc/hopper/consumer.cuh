@@ -3,6 +3,7 @@
 // Its products run one block apart: each turn multiplies the next block's Q K^T and this block's
 // P V, and between turns it exponentiates. Blocks go from last to first, so the one that the
 // sequence's end or the diagonal cuts comes first, where the softmax has to be careful anyway.
+// Every consumer takes one turn for each block of the tile, but multiplies only those it can see.
 #pragma once
 
 #include "common/query_rows.cuh"
@@ -34,11 +35,17 @@ class Consumer {
         softmax_(ScoreModifier<Traits>::scale_log2(params.problem)) {}
 
   FA_DEVICE void run() {
-    while (queue_.wait_for_front()) {
+    while (const Work work = queue_.wait_for_front()) {
+      const Range own = own_blocks(work);
+      skip_blocks(work.blocks.end - own.end);
+      if (own.size() == 0) {
+        skip_item();
+        continue;
+      }
       start_item();
       while (true) {
         walk_blocks();
-        if (!Config::overlap_items || !queue_.wait_for_second()) break;
+        if (!can_cross()) break;
         cross_to_next_item();
       }
       finish_item();
@@ -47,6 +54,43 @@ class Consumer {
   }
 
  private:
+  // The blocks that this warpgroup's rows see: at least one, unless the rows do not exist.
+  FA_DEVICE Range own_blocks(const Work& work) const {
+    const Range all = work.blocks;
+    if constexpr (Shared::kConsumers == 1) return all;
+    const int first_row = work.first_row + warp_ / kWarpgroupWarps * kWarpgroupRows;
+    if (first_row < 0) return {all.begin, all.begin};
+    if constexpr (!Traits::causal && !Traits::window) return all;
+    const Range seen = visible_blocks<Traits, Config::B_c>(params_.problem, work.sequence,
+                                                           {first_row, first_row + kWarpgroupRows});
+    const int end = clamp(seen.end, all.begin + 1, all.end);
+    return {Traits::window ? clamp(seen.begin, all.begin, end - 1) : all.begin, end};
+  }
+
+  FA_DEVICE int blocks_to_skip_at_end() const {
+    return Traits::window ? blocks_.begin - queue_.front().blocks.begin : 0;
+  }
+
+  // Whether the very next block is another item's, and this warpgroup's to multiply.
+  FA_DEVICE bool can_cross() const {
+    if (!Config::overlap_items || blocks_to_skip_at_end() > 0) return false;
+    const Work next = queue_.wait_for_second();
+    return next && own_blocks(next).end == next.blocks.end;
+  }
+
+  FA_DEVICE void skip_blocks(int count) {
+    FA_NO_UNROLL for (; count > 0; count--) {
+      k_ring_.skip();
+      turn_.sit_out();
+      v_ring_.skip();
+    }
+  }
+
+  FA_DEVICE void skip_item() {
+    if constexpr (!Traits::pack_gqa) q_ring_.skip();
+    queue_.pop();
+  }
+
   FA_DEVICE void start_item() {
     take_q(queue_.front());
     turn_.wait();
@@ -63,16 +107,8 @@ class Consumer {
       issue_pv(v_ring_.acquire(), block + 1);
       turn_.pass();
       await_qk<1>(block);
-      if constexpr (Config::overlap_softmax) {
-        typename Softmax::Weights next_weights;
-        const Correction correction = weigh(block, next_weights);
-        await_pv<0>();
-        weights_ = next_weights;
-        correction.apply(out_);
-      } else {
-        await_pv<0>();
-        weigh(block, weights_).apply(out_);
-      }
+      await_pv<0>();
+      weigh(block);
     }
   }
 
@@ -90,12 +126,16 @@ class Consumer {
     weigh_first_block();
   }
 
+  // If a skipped block comes next, the last P V goes in its turn. Otherwise it needs none.
   FA_DEVICE void finish_item() {
-    turn_.wait();
+    const int skipped = blocks_to_skip_at_end();
+    const bool in_turn = skipped > 0 || (Config::overlap_items && queue_.wait_for_second());
+    if (in_turn) turn_.borrow();
     issue_pv(v_ring_.acquire(), blocks_.begin);
-    turn_.pass();
+    if (in_turn) turn_.pass();
     await_pv<0>();
     write_rows();
+    skip_blocks(skipped);
   }
 
   FA_DEVICE void take_q(const Work& work) {
@@ -152,7 +192,7 @@ class Consumer {
   FA_DEVICE void weigh_first_block() {
     const Work work = queue_.front();
     const Rows rows = rows_of(work);
-    blocks_ = work.blocks;
+    blocks_ = own_blocks(work);
     mask_ = rows.template mask<Config::B_c>();
     modifier_ = rows.modifier();
 
@@ -164,13 +204,13 @@ class Consumer {
     softmax_.start(scores_, weights_);
   }
 
-  FA_DEVICE Correction weigh(int block, typename Softmax::Weights& weights) {
+  FA_DEVICE void weigh(int block) {
     const bool masked = (Traits::causal || Traits::window) && mask_.touches(block);
     modifier_.apply(params_.problem, scores_, block);
     if (masked) [[unlikely]] {
       mask_.apply(scores_, block);
     }
-    return softmax_.update(scores_, weights, masked);
+    softmax_.update(scores_, weights_, out_, masked);
   }
 
   FA_DEVICE void write_rows() {
@@ -193,7 +233,7 @@ class Consumer {
 
   const ForwardParams& params_;
   const int warp_;
-  const Turn<Shared::kConsumers, Config::ping_pong> turn_;
+  Turn<Shared::kConsumers, Config::ping_pong> turn_;
   typename Shared::Queue queue_ = Shared::queue();
   typename Shared::QRing q_ring_;
   typename Shared::KRing k_ring_ = Shared::k_ring();

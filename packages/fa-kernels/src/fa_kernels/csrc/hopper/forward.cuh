@@ -1,4 +1,4 @@
-// The forward kernel for Hopper: one warpgroup copies tiles with TMA, and one to three others
+// The forward kernel for Hopper: one warpgroup copies tiles with TMA, and one to four others
 // multiply them with wgmma. Read consumer.cuh for the maths and producer.cuh for the supply.
 #pragma once
 
@@ -17,18 +17,18 @@ struct Forward {
   static constexpr int kMinBlocksPerSm = 1;
   static constexpr int kSharedBytes = Shared::kBytes;
 
-  // An SM has 512 registers for each thread position in a warpgroup. The block starts with equal
-  // shares, and the producer hands over what it can spare. Two warpgroups have plenty as it is.
+  // A block starts with equal shares of an SM's registers, and the producer hands over what it can
+  // spare. Two warpgroups have plenty as it is.
   static constexpr bool kTradesRegisters = Shared::kConsumers > 1;
+  static constexpr int kEqualShare = 65536 / kThreads / 8 * 8;
   static constexpr int kProducerRegisters = Shared::kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = Shared::kConsumers == 2 ? 232 : 160;
+  static constexpr int kConsumerRegisters =
+      kEqualShare +
+      (kTradesRegisters ? (kEqualShare - kProducerRegisters) / Shared::kConsumers : 0);
 
-  static constexpr int kFragmentRegisters = Shared::kValueCols / 2 + Config::B_c / 2 +
-                                            Config::B_c / (Config::overlap_softmax ? 2 : 4) +
+  static constexpr int kFragmentRegisters = Shared::kValueCols / 2 + Config::B_c * 3 / 4 +
                                             (Config::q_in_registers ? Config::d_head / 4 : 0);
-  static_assert(kFragmentRegisters <= (Shared::kConsumers == 1   ? 240
-                                       : Shared::kConsumers == 2 ? 208
-                                                                 : 144),
+  static_assert(kFragmentRegisters + (kTradesRegisters ? 24 : 16) <= kConsumerRegisters,
                 "fragment registers must fit");
 
   static FA_DEVICE void run(const Params& params) {

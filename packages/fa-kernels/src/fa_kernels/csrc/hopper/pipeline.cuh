@@ -11,8 +11,7 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 
 template <class Config, class Traits>
 struct Pipeline {
-  static_assert(Config::B_r == 64 || Config::B_r == 128 || Config::B_r == 192,
-                "B_r must be 64, 128 or 192");
+  static_assert(Config::B_r % 64 == 0 && Config::B_r <= 256, "B_r must be 64, 128, 192 or 256");
   static_assert(Config::B_c >= 32 && Config::B_c <= 256, "B_c must be from 32 to 256");
   static_assert(Config::stages >= 1 && Config::stages <= 8, "stages must be from 1 to 8");
 
@@ -21,7 +20,7 @@ struct Pipeline {
   static constexpr int kValueCols = kValueWidth<Config, Traits>;
 
   // Each consumer has a Q slot of its own, so neither waits for the other to finish an item.
-  using QRing = Ring<SharedTile<kWarpgroupRows, Config::d_head>, 1>;
+  using QRing = Ring<SharedTile<kWarpgroupRows, Config::d_head>, Config::double_q ? 2 : 1>;
   using KRing = Ring<SharedTile<Config::B_c, Config::d_head>, Config::stages>;
   using VRing = Ring<SharedTile<Config::B_c, kValueCols>, Config::stages>;
   using Queue = WorkQueue<Work>;

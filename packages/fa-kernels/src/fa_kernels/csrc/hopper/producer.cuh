@@ -23,7 +23,8 @@ class Producer {
 
  private:
   FA_DEVICE void schedule_and_load_keys() {
-    const Tickets<Traits, Config::B_r, Config::B_c> tickets{params_.problem, params_.schedule};
+    const Tickets<Traits, Config::B_r, Config::B_c, kWarpgroupRows> tickets{params_.problem,
+                                                                            params_.schedule};
     auto ring = Shared::k_ring();
     int ticket = ptx::block_index();
     for (int wave = 1; ticket < params_.schedule.tickets; wave++) {

@@ -53,6 +53,14 @@ class Ring {
     advance();
   }
 
+  // A slot that this warp has no use for. Releasing it before it is full could count for the lap
+  // before, and no lane may still be waiting when it is filled again.
+  FA_DEVICE void skip() {
+    acquire();
+    ptx::sync_warp();
+    release();
+  }
+
   FA_DEVICE void advance() {
     const bool wraps = stage_ == kStages - 1;
     stage_ = wraps ? 0 : stage_ + 1;

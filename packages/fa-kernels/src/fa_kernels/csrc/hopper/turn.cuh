@@ -23,12 +23,28 @@ class Turn {
     if constexpr (kEnabled) ptx::barrier_arrive(kFirstBarrier + next, kParties);
   }
 
+  // A warpgroup with nothing to multiply still has to hand the turn on.
+  FA_DEVICE void sit_out() {
+    if (!borrowed_) {
+      wait();
+      pass();
+    }
+    borrowed_ = false;
+  }
+
+  // Uses the turn that this warpgroup would sit out next.
+  FA_DEVICE void borrow() {
+    wait();
+    borrowed_ = true;
+  }
+
  private:
   static_assert(!kEnabled || kWarpgroups > 1, "ping_pong needs at least two consumers");
   static constexpr int kFirstBarrier = 1;  // 0 belongs to sync_block()
   static constexpr int kParties = 2 * kWarpgroupThreads;
 
   int warpgroup_;
+  bool borrowed_ = false;
 };
 
 }  // namespace fa::hopper

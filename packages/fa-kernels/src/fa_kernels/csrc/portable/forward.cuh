@@ -106,8 +106,7 @@ class Forward {
       if constexpr (kFirst) {
         softmax_[i].start(scores[i], weights.fragments[i]);
       } else {
-        softmax_[i].update(scores[i], weights.fragments[i], masked,
-                           [&](PerRow<float> factor) { out_[i].scale_rows(factor); });
+        softmax_[i].update(scores[i], weights.fragments[i], out_[i], masked);
       }
     }
   }
