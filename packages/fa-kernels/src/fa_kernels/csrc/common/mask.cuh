@@ -44,14 +44,17 @@ FA_DEVICE void hide_outside(Accumulator<kCols>& scores, PerRow<Range> visible) {
     const int distance = column - lane_column();
     return (distance >> 3) * 2 + min(distance & 7, 2);
   };
-  scores.for_each([&](float& score, int r, int c) {
-    const int word_start = c / 32 * 32;
-    u32 shown = ptx::low_bits(max(count_before(visible[r].end) - word_start, 0));
-    if constexpr (kBoundedLeft) {
-      shown &= ~ptx::low_bits(max(count_before(visible[r].begin) - word_start, 0));
+  FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+    FA_UNROLL for (int first = 0; first < scores.kLaneCols; first += 32) {
+      u32 shown = ptx::low_bits(max(count_before(visible[r].end) - first, 0));
+      if constexpr (kBoundedLeft) {
+        shown &= ~ptx::low_bits(max(count_before(visible[r].begin) - first, 0));
+      }
+      FA_UNROLL for (int c = first; c < min(first + 32, scores.kLaneCols); c++) {
+        if (!(shown >> (c - first) & 1)) scores.at(r, c) = -ptx::infinity();
+      }
     }
-    if (!(shown >> c % 32 & 1)) score = -ptx::infinity();
-  });
+  }
 }
 
 // The mask of one fragment's queries against blocks of kKeys keys.

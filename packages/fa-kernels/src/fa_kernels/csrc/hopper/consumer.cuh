@@ -22,6 +22,7 @@ class Consumer {
 
   using Element = typename Config::Element;
   using Shared = Pipeline<Config, Traits>;
+  using WorkItem = Item<Config, Traits>;
   using Rows = QueryRows<Element, Traits>;
   using Softmax = OnlineSoftmax<Element, Config::B_c, Config::softmax>;
 
@@ -35,7 +36,7 @@ class Consumer {
         softmax_(ScoreModifier<Traits>::scale_log2(params.problem)) {}
 
   FA_DEVICE void run() {
-    while (const Work work = queue_.wait_for_front()) {
+    while (const WorkItem work = queue_.wait_for_front()) {
       const Range own = own_blocks(work);
       skip_blocks(work.blocks.end - own.end);
       if (own.size() == 0) {
@@ -54,17 +55,8 @@ class Consumer {
   }
 
  private:
-  // The blocks that this warpgroup's rows see: at least one, unless the rows do not exist.
-  FA_DEVICE Range own_blocks(const Work& work) const {
-    const Range all = work.blocks;
-    if constexpr (Shared::kConsumers == 1) return all;
-    const int first_row = work.first_row + warp_ / kWarpgroupWarps * kWarpgroupRows;
-    if (first_row < 0) return {all.begin, all.begin};
-    if constexpr (!Traits::causal && !Traits::window) return all;
-    const Range seen = visible_blocks<Traits, Config::B_c>(params_.problem, work.sequence,
-                                                           {first_row, first_row + kWarpgroupRows});
-    const int end = clamp(seen.end, all.begin + 1, all.end);
-    return {Traits::window ? clamp(seen.begin, all.begin, end - 1) : all.begin, end};
+  FA_DEVICE Range own_blocks(const WorkItem& work) const {
+    return work.blocks_of(warp_ / kWarpgroupWarps);
   }
 
   FA_DEVICE int blocks_to_skip_at_end() const {
@@ -74,7 +66,7 @@ class Consumer {
   // Whether the very next block is another item's, and this warpgroup's to multiply.
   FA_DEVICE bool can_cross() const {
     if (!Config::overlap_items || blocks_to_skip_at_end() > 0) return false;
-    const Work next = queue_.wait_for_second();
+    const WorkItem next = queue_.wait_for_second();
     return next && own_blocks(next).end == next.blocks.end;
   }
 
@@ -190,7 +182,7 @@ class Consumer {
   }
 
   FA_DEVICE void weigh_first_block() {
-    const Work work = queue_.front();
+    const WorkItem work = queue_.front();
     const Rows rows = rows_of(work);
     blocks_ = own_blocks(work);
     mask_ = rows.template mask<Config::B_c>();

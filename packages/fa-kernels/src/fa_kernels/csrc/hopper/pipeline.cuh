@@ -1,7 +1,7 @@
 // The forward kernel's tile shapes, and the shared memory through which its warps talk.
 #pragma once
 
-#include "hopper/matmul.cuh"
+#include "hopper/item.cuh"
 #include "hopper/output_stage.cuh"
 #include "hopper/work_queue.cuh"
 
@@ -23,7 +23,7 @@ struct Pipeline {
   using QRing = Ring<SharedTile<kWarpgroupRows, Config::d_head>, Config::double_q ? 2 : 1>;
   using KRing = Ring<SharedTile<Config::B_c, Config::d_head>, Config::stages>;
   using VRing = Ring<SharedTile<Config::B_c, kValueCols>, Config::stages>;
-  using Queue = WorkQueue<Work>;
+  using Queue = WorkQueue<Item<Config, Traits>>;
 
  private:
   static constexpr int kControlBytes = 1024;

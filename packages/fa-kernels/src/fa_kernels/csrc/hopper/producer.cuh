@@ -31,13 +31,13 @@ class Producer {
       FA_NO_UNROLL for (int member = 0; member < tickets.tiles_on(ticket); member++) {
         const Work work = tickets.work(ticket, member);
         if (!work) continue;
-        queue_.push(work);
+        queue_.push({params_.problem, work});
         load_blocks(params_.k, ring, work);
       }
       if constexpr (!Config::persistent) break;
       ticket = next_ticket(wave);
     }
-    queue_.push(Work{});
+    queue_.push({});
   }
 
   // Tickets get cheaper as they go. Dealing every other wave backwards gives all blocks the same
