@@ -39,17 +39,17 @@ class HopperForwardKernelConfig(KernelConfig):
         return WARPGROUP_THREADS * (1 + self.B_r // WARPGROUP_ROWS)
 
     def shared_bytes(self, traits: Traits = DENSE) -> int:
-        """Q, the K and V rings, and staging for all of O if that fits, else for one panel."""
+        """Q, the K and V rings, and staging for as large a part of O as fits."""
         d_value = self.d_value(traits)
         queries = (2 if self.double_q else 1) * self.B_r * self.d_head
         rings = self.stages * self.B_c * (self.d_head + d_value)
         unstaged = ELEMENT_BYTES * (queries + rings) + CONTROL_BYTES
         if not self.tma_store:
             return unstaged
-        whole = unstaged + ELEMENT_BYTES * self.B_r * d_value
-        if whole <= ARCHITECTURES[HOPPER].max_shared_bytes:
-            return whole
-        return unstaged + ELEMENT_BYTES * self.B_r * PANEL_COLUMNS
+        room = ARCHITECTURES[HOPPER].max_shared_bytes - unstaged
+        parts = (part for part in range(d_value, 0, -PANEL_COLUMNS) if d_value % part == 0)
+        stages = [ELEMENT_BYTES * self.B_r * columns for columns in parts]
+        return unstaged + next((stage for stage in stages if stage <= room), stages[-1])
 
     def fragment_registers(self, traits: Traits = DENSE) -> int:
         """Registers of a consumer thread that hold O, the scores, the probabilities and Q."""

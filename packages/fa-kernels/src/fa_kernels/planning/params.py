@@ -58,6 +58,7 @@ class Schedule(Structure):
     _fields_ = [
         ("tickets_taken", c_void_p),
         ("tickets", c_int32),
+        ("tile_rows", c_int32),
         ("column_tiles", c_int32),
         ("paired_columns", c_int32),
         ("section_columns", c_int32),

@@ -2,7 +2,7 @@
 
 from fa_configs.config import KernelConfig
 from fa_configs.enums import ELEMENT_BYTES
-from fa_configs.hopper import HopperForwardKernelConfig
+from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
 from fa_configs.identity import KernelIdentity
 from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
@@ -13,6 +13,12 @@ from fa_kernels.planning.params import Schedule
 L2_SHARE_BYTES = 32 << 20  # for the K and V of the columns that run together
 MAX_RAGGED_SECTION_KV_HEADS = 8
 TAIL_WAVES = 4  # of single tiles, which even out what the pairs leave uneven
+
+# One consumer's time over a block of keys, from profiles on an H100.
+MACS_PER_ROW_CYCLE = 32
+SOFTMAX_CYCLES_PER_KEY = 7
+TURN_CYCLES = 200
+MIN_GAIN = 1.1  # the estimate is rough, and lower tiles read K and V more often
 
 
 def is_persistent(config: KernelConfig) -> bool:
@@ -25,13 +31,15 @@ def make_schedule(call: Call, kernel: KernelIdentity, sm_count: int, splits: int
     sequence_columns = call.heads // packed * splits
     section_columns = _columns_sharing_l2(call, traits)
     column_tiles = paired_columns = 0
+    rows = call.seq_q * packed
+    tile_rows = _tile_rows(kernel, rows, sequence_columns * call.batch, sm_count)
 
     if traits.varlen:
-        tickets = (call.seq_q * packed // config.B_r + call.batch) * sequence_columns
+        tickets = (rows // tile_rows + call.batch) * sequence_columns
         section_columns = min(section_columns, sequence_columns)
     else:
         columns = call.batch * sequence_columns
-        column_tiles = ceil_div(call.seq_q * packed, config.B_r)
+        column_tiles = ceil_div(rows, tile_rows)
         if traits.causal and not traits.window and is_persistent(config):
             section_columns = min(columns, ceil_div(TAIL_WAVES * sm_count, column_tiles))
             paired_columns = columns - section_columns
@@ -40,7 +48,23 @@ def make_schedule(call: Call, kernel: KernelIdentity, sm_count: int, splits: int
         tickets += (columns - paired_columns) * column_tiles
 
     check_index("the number of query tiles", tickets)
-    return Schedule(None, tickets, column_tiles, paired_columns, section_columns, splits)
+    return Schedule(None, tickets, tile_rows, column_tiles, paired_columns, section_columns, splits)
+
+
+def _tile_rows(kernel: KernelIdentity, rows: int, columns: int, sm_count: int) -> int:
+    """Lower tiles leave consumers idle, which pays if whole SMs would be idle instead."""
+    config, traits = kernel.config, kernel.traits
+    if not isinstance(config, HopperForwardKernelConfig) or traits.varlen:
+        return config.B_r
+    products = config.B_c * (config.d_head + config.d_value(traits)) // MACS_PER_ROW_CYCLE
+    alone = products + config.B_c * SOFTMAX_CYCLES_PER_KEY + TURN_CYCLES
+
+    def cycles(height: int) -> float:
+        waves = ceil_div(columns * ceil_div(rows, height), sm_count)
+        return waves * max(alone, height // WARPGROUP_ROWS * products)
+
+    lower = min(range(config.B_r, 0, -WARPGROUP_ROWS), key=cycles)
+    return lower if cycles(lower) * MIN_GAIN < cycles(config.B_r) else config.B_r
 
 
 def _columns_sharing_l2(call: Call, traits: Traits) -> int:

@@ -16,6 +16,7 @@ namespace fa {
 struct Schedule {
   int* tickets_taken;  // zero at launch; only persistent blocks on a ragged batch use it
   int tickets;
+  int tile_rows;     // B_r, or fewer if that keeps more SMs busy
   int column_tiles;  // unused with varlen
   int paired_columns;
   int section_columns;
@@ -27,11 +28,11 @@ struct alignas(16) Work {
   Sequence sequence;
   int head;  // a KV head with pack_gqa
   int split;
-  int first_row;  // negative in a top tile that is not full; see Tickets
-  Range blocks;   // never empty: rows that see no key get one hidden block
-  int exists;
+  int first_row;
+  int rows;      // the last may lie past the sequence's end; none if there is no such tile
+  Range blocks;  // never empty: rows that see no key get one hidden block
 
-  FA_DEVICE explicit operator bool() const { return exists; }
+  FA_DEVICE explicit operator bool() const { return rows > 0; }
 
   template <class Traits>
   FA_DEVICE int kv_head(const Problem& problem) const {
@@ -56,9 +57,9 @@ FA_DEVICE Range visible_blocks(const Problem& problem, const Sequence& sequence,
   return {keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
 }
 
-// A kernel that can leave a tile's rows idle kIdleRows at a time gets its spare rows above the
-// first query rather than below the last. Under a causal mask the top tile is the cheapest by far.
-template <class Traits, int kTileRows, int kBlockKeys, int kIdleRows = kTileRows>
+// A kernel may take tiles of any height up to kMaxRows in steps of kRowStep. The short tile of a
+// column is then its top one, which under a causal mask is the cheapest by far.
+template <class Traits, int kMaxRows, int kBlockKeys, int kRowStep = kMaxRows>
 struct Tickets {
   const Problem& problem;
   const Schedule& schedule;
@@ -86,6 +87,7 @@ struct Tickets {
     int column, tile;
   };
 
+  FA_DEVICE int tile_rows() const { return kRowStep < kMaxRows ? schedule.tile_rows : kMaxRows; }
   FA_DEVICE int splits() const { return Traits::split_kv ? schedule.splits : 1; }
   FA_DEVICE int heads() const { return problem.heads / rows_per_query<Traits>(problem); }
   FA_DEVICE int sequence_columns() const { return heads() * splits(); }
@@ -119,7 +121,7 @@ struct Tickets {
     if (batch == 0) return 0;
     if (batch == problem.batch) return schedule.tickets / sequence_columns();
     const int queries_before = ptx::load_global(problem.cu_seqlens_q + batch);
-    return queries_before * rows_per_query<Traits>(problem) / kTileRows + batch;
+    return queries_before * rows_per_query<Traits>(problem) / tile_rows() + batch;
   }
 
   FA_DEVICE int sequence_with_tile(int tile) const {
@@ -135,12 +137,13 @@ struct Tickets {
   FA_DEVICE Work work_at(int batch, int column, int tile) const {
     const Sequence sequence = Sequence::find<Traits>(problem, batch);
     const int rows = sequence.seq_q * rows_per_query<Traits>(problem);
-    const int tiles = ceil_div(rows, kTileRows);
-    const int spare_rows = tiles * kTileRows - ceil_div(rows, kIdleRows) * kIdleRows;
-    const int first_row = tile * kTileRows - spare_rows;
+    const int tiles = Traits::varlen ? ceil_div(rows, tile_rows()) : schedule.column_tiles;
+    if (tile >= tiles) return {};
+    const int end = ceil_div(rows, kRowStep) * kRowStep - (tiles - 1 - tile) * tile_rows();
+    const Range own{max(end - tile_rows(), 0), end};
     const int split = Traits::split_kv ? column / heads() : 0;
-    const Range blocks = blocks_of(sequence, {max(first_row, 0), first_row + kTileRows}, split);
-    return {sequence, column - split * heads(), split, first_row, blocks, tile < tiles};
+    const int head = column - split * heads();
+    return {sequence, head, split, own.begin, own.size(), blocks_of(sequence, own, split)};
   }
 
   FA_DEVICE Range blocks_of(const Sequence& sequence, Range rows, int split) const {

@@ -40,7 +40,7 @@ class Consumer {
       const Range own = own_blocks(work);
       skip_blocks(work.blocks.end - own.end);
       if (own.size() == 0) {
-        skip_item();
+        queue_.pop();
         continue;
       }
       start_item();
@@ -76,11 +76,6 @@ class Consumer {
       turn_.sit_out();
       v_ring_.skip();
     }
-  }
-
-  FA_DEVICE void skip_item() {
-    if constexpr (!Traits::pack_gqa) q_ring_.skip();
-    queue_.pop();
   }
 
   FA_DEVICE void start_item() {

@@ -13,11 +13,11 @@ class Item : public Work {
 
   FA_DEVICE Item(const Problem& problem, const Work& work) : Work(work) {
     FA_UNROLL for (int consumer = 0; consumer < kConsumers; consumer++) {
-      seen_[consumer] = seen_from(problem, first_row + consumer * kWarpgroupRows);
+      seen_[consumer] = seen_from(problem, consumer * kWarpgroupRows);
     }
   }
 
-  // The blocks that a consumer multiplies: at least one, unless its rows are spare.
+  // The blocks that a consumer multiplies: at least one, unless the tile ends above its rows.
   FA_DEVICE Range blocks_of(int consumer) const {
     Range own = seen_[0];  // an index known only at run time would put the item in local memory
     FA_UNROLL for (int other = 1; other < kConsumers; other++) {
@@ -29,9 +29,10 @@ class Item : public Work {
  private:
   static constexpr int kConsumers = Config::B_r / kWarpgroupRows;
 
-  FA_DEVICE Range seen_from(const Problem& problem, int row) const {
-    if (row < 0) return {blocks.begin, blocks.begin};
+  FA_DEVICE Range seen_from(const Problem& problem, int offset) const {
+    if (offset >= rows) return {blocks.begin, blocks.begin};
     if constexpr (kConsumers == 1 || !(Traits::causal || Traits::window)) return blocks;
+    const int row = first_row + offset;
     const Range visible =
         visible_blocks<Traits, Config::B_c>(problem, sequence, {row, row + kWarpgroupRows});
     const int end = clamp(visible.end, blocks.begin + 1, blocks.end);

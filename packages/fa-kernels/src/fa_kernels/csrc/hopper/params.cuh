@@ -18,7 +18,7 @@ struct ForwardParams {
 FA_DEVICE RowRun query_run(const Work& work, int offset) {
   const Sequence& sequence = work.sequence;
   const int row = work.first_row + offset;
-  return {sequence.batch, work.head, sequence.q_start + row, row < 0 ? 0 : sequence.seq_q - row};
+  return {sequence.batch, work.head, sequence.q_start + row, sequence.seq_q - row};
 }
 
 }  // namespace fa::hopper

@@ -36,11 +36,15 @@ struct Pipeline {
   static constexpr int kStageOffset = kQueueOffset + kControlBytes;
   static_assert(kQBarriers + kConsumers * QRing::kBarrierBytes <= kStageOffset);
 
-  static constexpr bool kWholeOutputFits =
-      kStageOffset + Config::B_r * kValueCols * kElementBytes <= kMaxSharedBytes;
+  // As much of a row of O as there is room for: all, half, or one panel.
+  static constexpr int kRoomCols = (kMaxSharedBytes - kStageOffset) / (Config::B_r * kElementBytes);
+  static constexpr int kHalfCols = kValueCols == 256 ? 128 : kPanelCols;
+  static constexpr int kStageCols = kValueCols <= kRoomCols  ? kValueCols
+                                    : kHalfCols <= kRoomCols ? kHalfCols
+                                                             : kPanelCols;
 
  public:
-  using Stage = OutputStage<typename Config::Element, kWholeOutputFits ? kValueCols : kPanelCols>;
+  using Stage = OutputStage<typename Config::Element, kStageCols>;
 
   static constexpr int kBytes =
       kStageOffset + (Config::tma_store ? kConsumerWarps * Stage::kBytes : 0);

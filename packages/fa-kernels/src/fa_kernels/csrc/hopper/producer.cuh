@@ -11,6 +11,7 @@ namespace fa::hopper {
 template <class Config, class Traits>
 class Producer {
   using Shared = Pipeline<Config, Traits>;
+  static constexpr bool kQHoldsItsSlot = !Config::q_in_registers && !Config::double_q;
 
  public:
   FA_DEVICE explicit Producer(const ForwardParams& params) : params_(params) {}
@@ -60,16 +61,19 @@ class Producer {
   }
 
   FA_DEVICE void load_queries() {
-    auto first_ring = Shared::q_ring(0);
-    using Tile = decltype(first_ring.slot());
+    typename Shared::QRing rings[Shared::kConsumers];
+    using Tile = decltype(rings[0].slot());
+    FA_UNROLL for (int i = 0; i < Shared::kConsumers; i++)
+      rings[i] = Shared::q_ring(i);
     while (const Work work = queue_.wait_for_front()) {
-      FA_UNROLL for (int consumer = 0; consumer < Shared::kConsumers; consumer++) {
-        const RowRun rows = query_run(work, consumer * kWarpgroupRows);
+      FA_UNROLL for (int i = 0; i < Shared::kConsumers; i++) {
+        if (i * kWarpgroupRows >= work.rows) break;
+        const RowRun rows = query_run(work, i * kWarpgroupRows);
         // Q in shared memory holds its slot to the end of an item, so the load is then urgent.
-        if (!Config::q_in_registers && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
-        load_tile(params_.q, Shared::q_ring(consumer).in_step_with(first_ring), rows);
+        if (kQHoldsItsSlot && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
+        load_tile(params_.q, rings[i], rows);
+        rings[i].advance();
       }
-      first_ring.advance();
       queue_.pop();
     }
   }

@@ -15,6 +15,7 @@ class Ring {
   static constexpr int kBytes = kStages * Slot::kBytes;
   static constexpr int kBarrierBytes = 2 * kStages * ptx::kMbarrierBytes;
 
+  Ring() = default;
   FA_DEVICE Ring(u32 slots, u32 barriers) : slots_(slots), barriers_(barriers) {}
 
   // Once per block, by one thread.
@@ -23,13 +24,6 @@ class Ring {
       ptx::mbarrier_init(ring.full_barrier(), 1);
       ptx::mbarrier_init(ring.empty_barrier(), reader_warps);
     }
-  }
-
-  // This ring's cursor at the position of another's.
-  FA_DEVICE Ring in_step_with(Ring other) const {
-    other.slots_ = slots_;
-    other.barriers_ = barriers_;
-    return other;
   }
 
   FA_DEVICE int stage() const { return stage_; }
