@@ -95,8 +95,10 @@ def test_threads_and_shared_memory():
     assert replace(PORTABLE, d_head=192).shared_bytes(Traits(d_value=128)) == (48 + 24 + 16) * kib
     assert (HOPPER.threads, HOPPER.shared_bytes()) == (384, (32 + 4 * 32 + 32 + 1) * kib)
     assert replace(HOPPER, tma_store=False).shared_bytes() == (32 + 4 * 32 + 1) * kib
-    one_panel_staged = replace(HOPPER, d_head=256, B_c=64)
-    assert one_panel_staged.shared_bytes() == (64 + 4 * 32 + 16 + 1) * kib
+    half_staged = replace(HOPPER, d_head=256, B_c=64)
+    assert half_staged.shared_bytes() == (64 + 4 * 32 + 32 + 1) * kib
+    one_panel_staged = replace(HOPPER, B_c=176)
+    assert one_panel_staged.shared_bytes() == (32 + 4 * 44 + 16 + 1) * kib
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

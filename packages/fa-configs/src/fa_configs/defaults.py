@@ -22,13 +22,10 @@ _hopper = HopperForwardKernelConfig
 _hopper_decode = partial(_hopper, B_r=64, ping_pong=False, tma_store=False)
 
 _HOPPER: _Table = {
-    ("dense", 64): partial(_hopper, B_r=128, B_c=192),
-    ("dense", 128): partial(_hopper, B_r=128, B_c=128),
+    ("dense", 64): partial(_hopper, B_r=192, B_c=128, q_in_registers=False),
+    ("dense", 128): partial(_hopper, B_r=192, B_c=64, stages=4, q_in_registers=False),
     ("dense", 192): partial(_hopper, B_r=128, B_c=96, q_in_registers=False),
     ("dense", 256): partial(_hopper, B_r=128, B_c=80, q_in_registers=False, tma_store=False),
-    ("masked", 64): partial(_hopper, B_r=128, B_c=128),
-    ("masked", 128): partial(_hopper, B_r=128, B_c=128),
-    ("masked", 192): partial(_hopper, B_r=128, B_c=96, q_in_registers=False),
     ("masked", 256): partial(_hopper, B_r=128, B_c=64, q_in_registers=False),
     ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
     ("decode", 128): partial(_hopper_decode, B_c=128, stages=3),

@@ -25,7 +25,7 @@ class Damage(NamedTuple):
     replacement: str = "{}"
 
 
-NO_KEY_MASK = Damage("common/mask.cuh", "score = -ptx::infinity();", {WRONG})
+NO_KEY_MASK = Damage("common/mask.cuh", "scores.at(r, c) = -ptx::infinity();", {WRONG})
 
 PORTABLE = {
     "copy wait": Damage(
