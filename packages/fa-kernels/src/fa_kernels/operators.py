@@ -43,7 +43,6 @@ def _write_config(config: KernelConfig) -> str:
     return str(_spell(type(config), *(index(v) if type(v) is int else v for v in values)))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _spell(kind: type[KernelConfig], *values: Any) -> str:
     return kind(*values).short_form()
 

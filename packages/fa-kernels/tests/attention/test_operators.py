@@ -1,6 +1,8 @@
 """The operators: opcheck, autograd, torch.compile and autocast."""
 
 import itertools
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -205,3 +207,14 @@ def test_a_second_derivative_is_refused(fa):
     (d_q,) = torch.autograd.grad(out.sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="attention_backward"):
         d_q.sum().backward()
+
+
+def test_an_eager_call_does_not_import_the_compiler():
+    script = """
+import sys, torch, fa_kernels
+q = torch.ones(1, 16, 1, 64, dtype=torch.bfloat16)
+with fa_kernels.emulate("sm_90a"):
+    fa_kernels.flash_attn_func(q, q, q)
+assert "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
