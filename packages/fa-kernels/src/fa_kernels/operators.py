@@ -47,6 +47,10 @@ def _spell(kind: type[KernelConfig], *values: Any) -> str:
     return kind(*values).short_form()
 
 
+# What torch.compiler.assume_constant_result does, less the seconds it takes to import the compiler.
+_spell._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class Signature:
     """Converts between a call's tensors and options, and an operator's flat arguments."""
 
