@@ -26,7 +26,8 @@ struct RowRun {
   int batch, head, first, count;
 };
 
-// Boxes are one swizzled panel wide. Columns past the head size are clipped as well.
+// Boxes are one swizzled panel wide. Columns past the head size are clipped as well. The
+// loops over panels stay rolled: unrolled, their operands overflow a producer's few registers.
 struct RowMap {
   ptx::TensorMap map;
   u64 origin;  // the tensor's address minus the anchor's
@@ -37,7 +38,7 @@ struct RowMap {
   template <int kBoxRows, class Tile>
   FA_DEVICE void load(Tile tile, int tile_row, RowRun run, u32 barrier) const {
     const ptx::BoxCorner corner = corner_of<kBoxRows>(run);
-    FA_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
+    FA_NO_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
       ptx::tma_load(tile.panel(panel) + tile_row * kPanelRowBytes, map, in_panel(corner, panel),
                     barrier);
     }
@@ -46,7 +47,7 @@ struct RowMap {
   template <class Tile>
   FA_DEVICE void prefetch(RowRun run) const {
     const ptx::BoxCorner corner = corner_of<Tile::kRows>(run);
-    FA_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
+    FA_NO_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
       ptx::tma_prefetch(map, in_panel(corner, panel));
     }
   }
