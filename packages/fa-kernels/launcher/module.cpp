@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,7 +27,7 @@ class PreparedLaunch {
         params_(params),
         current_stream_(std::move(current_stream)) {
     if (params.size() > kMaxParamsBytes) throw py::value_error("params exceed 4096 bytes");
-    for (const auto& [offset, tensor] : pointers) pointers_.push_back({offset, tensor});
+    for (const auto& [offset, tensor] : pointers) offsets_by_tensor_[tensor].push_back(offset);
   }
 
   void operator()(const py::args& tensors) const {
@@ -36,14 +37,17 @@ class PreparedLaunch {
 
     alignas(128) char params[kMaxParamsBytes];
     std::memcpy(params, params_.data(), params_.size());
-    for (const PointerSlot& slot : pointers_) {
-      uintptr_t byte_offset;
-      std::memcpy(&byte_offset, params + slot.offset, sizeof(byte_offset));
-      const uintptr_t address = address_of(tensors, slot.tensor);
-      const uintptr_t pointer = address ? address + byte_offset : 0;
-      std::memcpy(params + slot.offset, &pointer, sizeof(pointer));
+    for (const auto& [tensor, offsets] : offsets_by_tensor_) {
+      const uintptr_t address = address_of(tensors, tensor);
+      for (const size_t offset : offsets) {
+        uintptr_t byte_offset;
+        std::memcpy(&byte_offset, params + offset, sizeof(byte_offset));
+        const uintptr_t pointer = address ? address + byte_offset : 0;
+        std::memcpy(params + offset, &pointer, sizeof(pointer));
+      }
     }
-    const auto stream = reinterpret_cast<CUstream>(current_stream_().cast<uintptr_t>());
+    const auto stream =
+        reinterpret_cast<CUstream>(to_address(PyObject_CallNoArgs(current_stream_.ptr())));
 
     py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
     void* arguments[] = {params};
@@ -55,24 +59,25 @@ class PreparedLaunch {
  private:
   static constexpr size_t kMaxParamsBytes = 4096;
 
-  // Where in the params a tensor argument goes.
-  struct PointerSlot {
-    size_t offset;
-    size_t tensor;
-  };
-
   uintptr_t address_of(const py::args& tensors, size_t index) const {
     if (index >= tensors.size()) {
       throw py::type_error(kernel_.symbol + " lacks tensor argument " + std::to_string(index));
     }
-    const py::object tensor = tensors[index];
-    return tensor.is_none() ? 0 : tensor.attr(data_ptr_)().cast<uintptr_t>();
+    const py::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), index);
+    return tensor.is_none() ? 0
+                            : to_address(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_.ptr()));
+  }
+
+  // Takes over the result of a call through Python's own API, which is faster than pybind11's.
+  static uintptr_t to_address(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result).cast<uintptr_t>();
   }
 
   Kernel kernel_;
   unsigned blocks_;
   std::string params_;
-  std::vector<PointerSlot> pointers_;
+  std::map<size_t, std::vector<size_t>> offsets_by_tensor_;  // where in the params each one goes
   py::object current_stream_;
   // Interned, so that Python's method cache finds it by address.
   py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));

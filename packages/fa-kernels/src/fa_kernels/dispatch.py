@@ -1,14 +1,13 @@
 """The hot path: look up a call's prepared plan, allocate its buffers and launch."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fa_kernels.planning.call import Call, Options
 from fa_kernels.planning.plan import Planner, Target
-from fa_kernels.planning.tensors import ALIGNMENT_BYTES, Buffer, TensorSpec, TensorTable
+from fa_kernels.planning.tensors import ALIGNMENT_BYTES, TensorSpec, TensorTable
 from fa_kernels.runtime.backend import Backend, backend_for
 
 MAX_PLANS = 1024
@@ -20,8 +19,10 @@ class PreparedPlan:
     def __init__(self, planner: Planner, backend: Backend, call: Call) -> None:
         launches = planner(call, Target(backend.arch, backend.name, backend.sm_count))
         self._launches = [backend.prepare(launch) for launch in launches]
-        self._table = call.tensors
-        self._allocators = [(b.name, _allocator(b, call.tensors)) for b in call.tensors.buffers]
+        self._table = table = call.tensors
+        self._device = table["q"].device
+        # Parsing a shape, a type and a device makes torch.empty slower than torch.empty_like.
+        self._like_q = {spec.name for spec in table.specs if spec._replace(name="q") == table["q"]}
 
     def run(self, given: Tensors) -> Tensors:
         """Returns the tensors that the launches worked on, buffers included."""
@@ -29,8 +30,12 @@ class PreparedPlan:
         tensors = given.copy()
         for name in table.copied:
             tensors[name] = given[name].clone(memory_format=torch.contiguous_format)
-        for name, allocate in self._allocators:
-            tensors[name] = allocate(tensors["q"])
+        for name, shape, dtype, zeroed in table.buffers:
+            if name in self._like_q and not zeroed:
+                tensors[name] = torch.empty_like(tensors["q"])
+            else:
+                allocate = torch.zeros if zeroed else torch.empty
+                tensors[name] = allocate(*shape, dtype=dtype, device=self._device)
         for launch in self._launches:
             launch(*tensors.values())
         for name in table.copied_back:
@@ -38,25 +43,15 @@ class PreparedPlan:
         return tensors
 
 
-def _allocator(buffer: Buffer, table: TensorTable) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Makes the buffer, given q. Parsing a shape, a type and a device takes a microsecond."""
-    q = table["q"]
-    if table[buffer.name]._replace(name="q") == q and not buffer.zeroed:
-        return torch.empty_like
-    allocate = torch.zeros if buffer.zeroed else torch.empty
-    return lambda _: allocate(*buffer.shape, dtype=buffer.dtype, device=q.device)
-
-
 def prepare(planner: Planner, tensors: Tensors, options: Options) -> PreparedPlan:
     """The first call with these shapes, strides and options checks them, and may compile."""
-    # Plain tuples in TensorSpec's order: building the records would cost a microsecond more.
-    specs = [
-        (name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT_BYTES)
-        for name, t in tensors.items()
-    ]
-    # A GPU's backend follows from the device in the specs. That of the CPU comes and goes.
+    # A GPU's backend follows from the tensors' device. That of the CPU comes and goes.
     q = tensors["q"]
-    return _prepare(planner, None if q.is_cuda else backend_for(q.device), options, *specs)
+    key: list[Any] = [planner, None if q.is_cuda else backend_for(q.device), options]
+    for name, t in tensors.items():
+        # A plain tuple in TensorSpec's order: building the records would cost a microsecond more.
+        key.append((name, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT_BYTES))
+    return _prepare(*key)
 
 
 def execute(planner: Planner, tensors: Tensors, options: Options) -> Tensors:

@@ -43,6 +43,10 @@ def _full_of_nan(*shape, dtype, device):
     )
 
 
+def _nan_like(tensor):
+    return torch.full_like(tensor, torch.nan)
+
+
 def _differentiate(function, tensors, d_results, options):
     """The gradients of q, k, v and, if there are any, the sinks."""
     leaves = [x.detach().requires_grad_() for x in tensors[:3]]
@@ -52,7 +56,7 @@ def _differentiate(function, tensors, d_results, options):
     results = function(*leaves[:3], *tensors[3:], **options)[: len(d_results)]
     d_results = [d.to(result.dtype) for d, result in zip(d_results, results, strict=True)]
     # Not nan_in_new_tensors: that would make every backward pass the deterministic one.
-    with mock.patch("torch.empty", _full_of_nan):
+    with mock.patch.multiple(torch, empty=_full_of_nan, empty_like=_nan_like):
         return torch.autograd.grad(results, leaves, d_results)
 
 
