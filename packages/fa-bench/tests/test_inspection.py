@@ -79,7 +79,8 @@ def test_sass_shows_what_speculation_removes(bench, no_gpu):
 
 
 def test_the_fixed_view_has_one_tile_shape_for_each_family():
-    configs = [ladder.fixed_kernel(step, DType.FP16).config for step in STEPS]
+    switched = STEPS[:23]  # the technique of step 24 is its shape
+    configs = [ladder.fixed_kernel(step, DType.FP16).config for step in switched]
     shapes = {(config.FAMILY, config.B_r, config.B_c) for config in configs}
     assert shapes == {("portable", 64, 64), ("hopper", 128, 128)}
     for step in STEPS:

@@ -97,7 +97,7 @@ def test_each_step_runs_its_own_config():
 
 
 def test_each_hopper_step_changes_one_field_which_the_step_before_refuses():
-    for before, step in pairwise(STEPS[16:]):
+    for before, step in pairwise(STEPS[16:23]):
         (field,) = step.introduces
         assert replace(step.config, **{field: getattr(before.config, field)}) == before.config
         with pytest.raises(ValueError, match=f"{field} arrives in {step.name}"):

@@ -104,6 +104,11 @@ def _build_ladder() -> tuple[Step, ...]:
     add("Q held in registers", q_in_registers=True)
     add("Lazy rescaling", softmax=SoftmaxMode.LAZY)
     add("Speculative softmax", softmax=SoftmaxMode.SPECULATIVE)
+    add(
+        "A third consumer warpgroup",
+        "hopper(FP16, 128, 192, 64, 4): "
+        "ping_pong+persistent+overlap_items+speculative_softmax+tma_store",
+    )
     return tuple(steps)
 
 

@@ -208,3 +208,9 @@ def test_step_22_usually_rescales_nothing():
 def test_step_23_usually_takes_no_maximum():
     before, after = before_and_after(23)
     assert before.usual_path_count("FMNMX") >= 64 and after.usual_path_count("FMNMX") == 0
+
+
+def test_step_24_shares_the_registers_among_three_consumers():
+    before, after = (Code(KernelIdentity(s.config, DENSE, s.name)).ptx for s in STEPS[22:24])
+    assert "setmaxnreg.inc.sync.aligned.u32 232" in before
+    assert "setmaxnreg.inc.sync.aligned.u32 160" in after
