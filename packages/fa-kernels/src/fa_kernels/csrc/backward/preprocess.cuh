@@ -64,8 +64,7 @@ struct Preprocess {
     RowStats& stats = params.stats[index<Config::B_r>()];
     if (ptx::lane_index() == 0) {
       ptx::store_global(&stats.has_references, int(huge));
-      ptx::store_global(&stats.visitors, 0);
-      ptx::store_global(&stats.cleared, 0);
+      ptx::store_global(&stats.sums_state, int(kUntouched));
     }
     if (lane_column() != 0) return;
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {

@@ -14,13 +14,17 @@ struct alignas(kCount * sizeof(float)) Floats {
   float values[kCount];
 };
 
+// The three lowest integers. Stats that bad offsets left unwritten then pass for cleared, and no
+// block waits for them.
+enum SumsState : int { kUntouched = -0x7fffffff - 1, kBeingCleared, kCleared };
+
 // A weight is exp2((score - reference) * scale_log2 - shift). Usually the reference is 0 and the
 // shift is the log-sum-exp. The shift is +inf for a query that does not exist or sees no key.
 struct RowStats {
   // In the transposed products queries are columns, and each lane of a quad holds four of the 16.
   Floats<4> shift[4], delta[4], reference[4];
   int has_references;
-  int visitors, cleared;  // in a tile's first strip, if the main kernel zeroes the tile's dQ sums
+  int sums_state;  // late_clear: of the whole tile's dQ sums, in its first strip
 
   static FA_DEVICE float& entry(Floats<4> (&field)[4], int query) {
     return field[query % 8 / 2].values[query / 8 * 2 + query % 2];

@@ -25,6 +25,9 @@ FA_DEVICE void await_count(const int* counter, int count) {
   } while (seen < count);
 }
 
+// Raises the counter to at least `count`, and returns what it held.
+FA_DEVICE int raise_count(int* counter, int count) { return atomicMax(counter, count); }
+
 FA_DEVICE void count_up(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }

@@ -25,17 +25,24 @@ class Producer {
     auto ring = Shared::step_ring();
     auto back = Shared::queue();
     push_next_block(back);
-    while (const KeyBlock block = queue_.wait_for_front()) {
+    while (queue_.wait_for_front()) {
+      if (queue_.front().steps == 0) push_next_block(back);
+      for_each_step([&](const Step& step, RowStats* stats, int left) {
+        if constexpr (Config::late_clear) ptx::await_count(&stats->sums_state, kCleared);
+        load_step(ring, step, stats);
+        if (left == min(queue_.front().steps, Config::lookahead)) push_next_block(back);
+      });
       queue_.pop();
-      if (block.steps == 0) push_next_block(back);
-      Step step = schedule().first_step(block);
-      FA_NO_UNROLL for (int left = block.steps; left > 0; left--) {
-        RowStats* const stats = schedule().stats_of(block, step);
-        if constexpr (Config::late_clear) ptx::await_count(&stats->cleared, 1);
-        load_step(ring, block.sequence, step, stats);
-        if (left == min(block.steps, Config::lookahead)) push_next_block(back);
-        step = schedule().step_after(block, step);
-      }
+    }
+  }
+
+  // Calls visit(step, its stats, the steps left including it) for the block at the queue's front.
+  template <class Visit>
+  FA_DEVICE void for_each_step(Visit visit) const {
+    Step step = schedule().first_step(queue_.front());
+    FA_NO_UNROLL for (int left = queue_.front().steps; left > 0; left--) {
+      visit(step, schedule().stats_of(queue_.front(), step), left);
+      step = schedule().step_after(queue_.front(), step);
     }
   }
 
@@ -52,30 +59,28 @@ class Producer {
   // The first block to come to a tile zeroes its sums. They are then still in L2 when it adds to
   // them, which saves them a trip to memory and back. This warp waits for no other block.
   FA_DEVICE void clear_dq_sums() {
-    while (const KeyBlock block = queue_.wait_for_front()) {
-      queue_.pop();
-      Step step = schedule().first_step(block);
-      FA_NO_UNROLL for (int left = block.steps; left > 0; left--) {
-        RowStats* const stats = schedule().stats_of(block, step);
-        const bool leads = ptx::lane_index() == 0;
-        if (ptx::any_lane(leads && ptx::atomic_add(&stats->visitors, 1) == 0)) {
-          const int strips = ceil_div(min(step.rows, Config::B_r), kFragmentRows);
-          FA_NO_UNROLL for (int strip = 0; strip < strips; strip++) {
-            DqSums<Config::d_head, kDqVector>::of_strip(params_.common, step.first_strip + strip)
-                .clear();
-          }
-          ptx::sync_warp();
-          if (leads) ptx::count_up(&stats->cleared);
+    using Sums = DqSums<Config::d_head, kDqVector>;
+    const bool leads = ptx::lane_index() == 0;
+    while (queue_.wait_for_front()) {
+      for_each_step([&](const Step& step, RowStats* stats, int) {
+        int* const state = &stats->sums_state;
+        if (!ptx::any_lane(leads && ptx::raise_count(state, kBeingCleared) == kUntouched)) return;
+        const int strips = ceil_div(min(step.rows, Config::B_r), kFragmentRows);
+        FA_NO_UNROLL for (int strip = 0; strip < strips; strip++) {
+          Sums::of_strip(params_.common, step.first_strip + strip).clear();
         }
-        step = schedule().step_after(block, step);
-      }
+        ptx::sync_warp();
+        if (leads) ptx::count_up(state);
+      });
+      queue_.pop();
     }
   }
 
   FA_DEVICE Schedule<Config, Traits> schedule() const { return {params_.common}; }
 
-  FA_DEVICE void load_step(typename Shared::StepRing& ring, const Sequence& sequence,
-                           const Step& step, const RowStats* stats) const {
+  FA_DEVICE void load_step(typename Shared::StepRing& ring, const Step& step,
+                           const RowStats* stats) const {
+    const Sequence sequence = queue_.front().sequence;
     const RowRun rows{sequence.batch, step.head, sequence.q_start + step.first_query, step.rows};
     const auto q = Shared::q(ring.stage());
     const auto d_o = Shared::d_o(ring.stage());
