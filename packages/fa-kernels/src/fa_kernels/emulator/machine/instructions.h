@@ -40,8 +40,8 @@ void wait_for_global_store();
 constexpr u32 kSharedBase = 1024;
 const void* shared_to_load(u32 address, int bytes, int alignment);
 void* shared_to_store(u32 address, int bytes, int alignment);
-void load_matrices(u32* matrices, int count, u32 row_address, bool transposed);
-void store_matrices(const u32* matrices, int count, u32 row_address, bool transposed);
+void load_matrices(u32* matrices, u32 row_address, bool transposed);
+void store_matrices(const u32* matrices, u32 row_address);
 void async_proxy_fence();
 
 // cp_async.cpp
@@ -49,14 +49,14 @@ void copy_async(u32 destination, const void* source, bool in_bounds);
 void copy_async_commit();
 void copy_async_wait(int pending);
 
-// tma.cpp. With `add`, a store adds fp32 values to what is there.
+// tma.cpp
 void tma_check_map(const void* map);
 void tma_load(u32 destination, const void* map, const int* corner, u32 barrier);
-void tma_store(const void* map, const int* corner, u32 source, bool add);
+void tma_store(const void* map, const int* corner, u32 source);
 void bulk_load(u32 destination, const void* source, int bytes, u32 barrier);
-void bulk_store(void* destination, u32 source, int bytes, bool add);
+void bulk_add(float* destination, u32 source, int bytes);
 void tma_store_commit();
-void tma_store_wait(int pending, bool until_written);
+void tma_store_wait_read(int pending);
 
 // floats.cpp
 enum class Format { fp16, bf16 };

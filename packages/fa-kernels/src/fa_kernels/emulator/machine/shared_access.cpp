@@ -8,6 +8,7 @@ namespace fa::emulator {
 
 namespace {
 
+constexpr int kMatrices = 4;  // in one instruction
 constexpr int kMatrixRows = 8;
 
 struct MatrixOperands {
@@ -32,9 +33,9 @@ u32 row_address_of(int matrix, int row) {
   return operands_of<MatrixOperands>(matrix * kMatrixRows + row).row_address;
 }
 
-void count_matrix_wavefronts(int count) {
+void count_matrix_wavefronts() {
   BankAccess accesses[kLanes] = {};
-  for (int i = 0; i < count * kMatrixRows; i++) accesses[i] = {row_address_of(0, i), kChunkBytes};
+  for (int i = 0; i < kLanes; i++) accesses[i] = {row_address_of(0, i), kChunkBytes};
   count_wavefronts(accesses);
 }
 
@@ -56,10 +57,10 @@ void* shared_to_store(u32 address, int bytes, int alignment) {
   return block().shared.store(address, bytes, alignment);
 }
 
-void load_matrices(u32* matrices, int count, u32 row_address, bool transposed) {
+void load_matrices(u32* matrices, u32 row_address, bool transposed) {
   MatrixOperands mine{matrices, row_address};
   as_warp("ldmatrix", &mine, [&] {
-    for (int m = 0; m < count; m++) {
+    for (int m = 0; m < kMatrices; m++) {
       Matrix matrix;
       for (int row = 0; row < kMatrixRows; row++) {
         const char* source = block().shared.load(row_address_of(m, row), kChunkBytes, kChunkBytes);
@@ -70,26 +71,25 @@ void load_matrices(u32* matrices, int count, u32 row_address, bool transposed) {
         std::memcpy(&operands_of<MatrixOperands>(i).registers[m], matrix.pair(i), sizeof(u32));
       }
     }
-    count_matrix_wavefronts(count);
+    count_matrix_wavefronts();
   });
 }
 
-void store_matrices(const u32* matrices, int count, u32 row_address, bool transposed) {
+void store_matrices(const u32* matrices, u32 row_address) {
   require_hopper("stmatrix");
   MatrixOperands mine{const_cast<u32*>(matrices), row_address};
   as_warp("stmatrix", &mine, [&] {
-    for (int m = 0; m < count; m++) {
+    for (int m = 0; m < kMatrices; m++) {
       Matrix matrix;
       for (int i = 0; i < kLanes; i++) {
         std::memcpy(matrix.pair(i), &operands_of<MatrixOperands>(i).registers[m], sizeof(u32));
       }
-      if (transposed) matrix.transpose();
       for (int row = 0; row < kMatrixRows; row++) {
         char* destination = block().shared.store(row_address_of(m, row), kChunkBytes, kChunkBytes);
         std::memcpy(destination, matrix.at[row], kChunkBytes);
       }
     }
-    count_matrix_wavefronts(count);
+    count_matrix_wavefronts();
   });
 }
 

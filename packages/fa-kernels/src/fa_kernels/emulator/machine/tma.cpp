@@ -1,5 +1,5 @@
 // TMA. Everything happens as late as it may: a load lands when its mbarrier is waited for, and a
-// store reads shared memory, and later writes global memory, at the waits for each.
+// store reads shared memory at its wait and writes global memory when its block ends.
 #include "machine/tma.h"
 
 #include "machine/barriers.h"
@@ -90,7 +90,7 @@ void read_source(BulkStore& store) {
   }
 }
 
-void write_destination(BulkStore store) {
+void write_destination(const BulkStore& store) {
   for (std::size_t i = 0; i < store.pieces.size(); i++) {
     const Piece& piece = store.pieces[i];
     float values[kChunkBytes / sizeof(float)];
@@ -102,10 +102,6 @@ void write_destination(BulkStore store) {
   }
 }
 
-void write_stores(Lane& of, std::size_t count) {
-  while (of.stores_written < count) write_destination(std::move(of.stores[of.stores_written++]));
-}
-
 }  // namespace
 
 void tma_check_map(const void* map) { fields_of(map); }
@@ -114,19 +110,19 @@ void tma_load(u32 destination, const void* map, const int* corner, u32 barrier) 
   load_at_wait(barrier, box_pieces("reads", fields_of(map), corner, destination));
 }
 
-void tma_store(const void* map, const int* corner, u32 source, bool add) {
+void tma_store(const void* map, const int* corner, u32 source) {
   if (*std::min_element(corner, corner + kBoxRank) < 0) {
     fault(kIllegal, "stores a box whose corner has a negative coordinate");
   }
-  begin_store(box_pieces("writes", fields_of(map), corner, source), add);
+  begin_store(box_pieces("writes", fields_of(map), corner, source), false);
 }
 
 void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
   load_at_wait(barrier, run_pieces("reads", source, destination, bytes));
 }
 
-void bulk_store(void* destination, u32 source, int bytes, bool add) {
-  begin_store(run_pieces("writes", destination, source, bytes), add);
+void bulk_add(float* destination, u32 source, int bytes) {
+  begin_store(run_pieces("writes", destination, source, bytes), true);
 }
 
 void tma_store_commit() {
@@ -134,11 +130,10 @@ void tma_store_commit() {
   lane().store_groups.commit();
 }
 
-void tma_store_wait(int pending, bool until_written) {
+void tma_store_wait_read(int pending) {
   require_hopper("cp.async.bulk.wait_group");
   const std::size_t due = lane().store_groups.due(pending);
   while (lane().stores_read < due) read_source(lane().stores[lane().stores_read++]);
-  if (until_written) write_stores(lane(), due);
 }
 
 void finish_bulk_copies() {
@@ -154,7 +149,7 @@ void finish_bulk_copies() {
               "is the last to exit, before a TMA store of warp %d has read its source",
               each_warp.index);
       }
-      write_stores(each, each.stores.size());
+      for (const BulkStore& store : each.stores) write_destination(store);
     }
   }
 }

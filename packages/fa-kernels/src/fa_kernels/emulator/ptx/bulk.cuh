@@ -10,7 +10,7 @@ inline void bulk_load(u32 destination, const void* source, int bytes, u32 barrie
 }
 
 inline void bulk_add(float* destination, u32 source, int bytes) {
-  emulator::bulk_store(destination, source, bytes, true);
+  emulator::bulk_add(destination, source, bytes);
 }
 
 }  // namespace fa::ptx

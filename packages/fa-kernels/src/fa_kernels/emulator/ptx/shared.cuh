@@ -18,15 +18,15 @@ void store_shared(u32 address, const T& value) {
 }
 
 inline void load_matrices(u32 (&matrices)[4], u32 row_address) {
-  emulator::load_matrices(matrices, 4, row_address, false);
+  emulator::load_matrices(matrices, row_address, false);
 }
 
 inline void load_matrices_transposed(u32 (&matrices)[4], u32 row_address) {
-  emulator::load_matrices(matrices, 4, row_address, true);
+  emulator::load_matrices(matrices, row_address, true);
 }
 
 inline void store_matrices(u32 row_address, const u32 (&matrices)[4]) {
-  emulator::store_matrices(matrices, 4, row_address, false);
+  emulator::store_matrices(matrices, row_address);
 }
 
 }  // namespace fa::ptx

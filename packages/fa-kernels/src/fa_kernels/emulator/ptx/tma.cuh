@@ -22,14 +22,14 @@ inline void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u3
 inline void tma_prefetch(const TensorMap& map, BoxCorner) { emulator::tma_check_map(&map); }
 
 inline void tma_store(const TensorMap& map, BoxCorner corner, u32 source) {
-  emulator::tma_store(&map, corner.at, source, false);
+  emulator::tma_store(&map, corner.at, source);
 }
 
 inline void tma_store_commit() { emulator::tma_store_commit(); }
 
 template <int kPending>
 void tma_store_wait_read() {
-  emulator::tma_store_wait(kPending, false);
+  emulator::tma_store_wait_read(kPending);
 }
 
 inline void async_proxy_fence() { emulator::async_proxy_fence(); }
