@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fa_configs import calc_self_attn_flop, parse_kernel_name_into_config
+from fa_configs import parse_kernel_name_into_config
 from fa_profile.names import reference_of
 
 FA2 = "void flash::flash_fwd_kernel<Flash_fwd_kernel_traits<128, 128, 64, 4>, 0>(Flash_fwd_params)"
@@ -71,8 +71,9 @@ def test_order_and_baseline_flags(report):
 
 def test_flops_are_given_for_attention_kernels_only(report):
     rows = report("--csv", "--seq_len", 4096, "--d-head=128").rows
-    flop = calc_self_attn_flop(16, 16, 4096, 128)
+    flop = 16 * 16 * 4 * 4096**2 * 128
     total = parse_kernel_name_into_config(OURS).total_flop(16, 16, 4096)
     assert float(rows[0]["Attn TFLOP/s"]) == pytest.approx(flop / 4e-3 / 1e12)
     assert float(rows[3]["TFLOP/s"]) == pytest.approx(total / 2e-3 / 1e12)
     assert rows[0]["TFLOP/s"] == rows[4]["Attn TFLOP/s"] == ""
+    assert "Attn TFLOP/s counts matrix products only" in report("--seq-len", 4096).out

@@ -119,7 +119,10 @@ def _sources(kernel: Kernel, workload: Workload, target: Target) -> list[KernelS
     """Makes the real call on untouched CPU memory, so the library's own planning answers."""
     if workload.pass_ is not Pass.FORWARD and workload.lengths is None:
         workload = replace(workload, batch=1, seq_q=256, seq_k=256)  # it would zero real buffers
-    inputs = empty_inputs(workload, torch.device("cpu"))
+    try:
+        inputs = empty_inputs(workload, torch.device("cpu"))
+    except RuntimeError:
+        raise ValueError(f"{workload} is too large for this host's memory") from None
     shared_bytes = get_architecture(target.arch).max_shared_bytes
     recorder = _Recorder(target.arch, target.name, target.sm_count, shared_bytes)
     with cpu_backend(recorder):

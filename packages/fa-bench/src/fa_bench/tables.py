@@ -8,11 +8,10 @@ from fa_bench.results import Measurement, Race, Results, Role
 from fa_bench.summary import Sweep, case_of, sweeps, throughput
 from fa_configs.workload import Workload, standard_batch
 from fa_profile.command import printable
+from fa_profile.ncu_table import ATTN_FLOP_NOTE
 from fa_profile.output import Column, Row, write_rows
 
 Table = tuple[list[Column], list[Row]]
-
-FLOP_NOTE = "Attn TFLOP/s counts matrix products only, as the FlashAttention papers do."
 
 _TIME_COLUMNS = (
     Column("label", "Kernel Name"),
@@ -113,7 +112,7 @@ def notes(results: Results, relative: str = "Relative Performance") -> list[str]
     """What a reader must know to trust the figures."""
     races = results.races()
     baselines = " or ".join(dict.fromkeys(race.baseline.name for race in races))
-    lines = [f"{relative} is the speed in percent of {baselines}, by medians.", FLOP_NOTE]
+    lines = [f"{relative} is the speed in percent of {baselines}, by medians.", ATTN_FLOP_NOTE]
     if noises := [race.noise for race in races if race.noise is not None]:
         lines.append(
             f"Noise control: the baseline, entered twice, differs from itself by "

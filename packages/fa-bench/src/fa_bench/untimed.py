@@ -13,6 +13,10 @@ from fa_profile.command import warn
 from fa_profile.output import Column, Row
 
 EMULATED_LENGTH = 256
+UNTIMED_NOTE = (
+    "Attn GFLOP counts matrix products only, as the FlashAttention papers do. "
+    f"The emulator's error is that of one KV head, cut to a length of about {EMULATED_LENGTH}."
+)
 
 RESOURCE_COLUMNS = (
     Column("registers", "Regs"),

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from fa_configs.enums import Pass
-from fa_configs.model import calc_self_attn_flop
 from fa_configs.traits import DENSE
 from fa_configs.workload import STANDARD_HEADS, standard_batch
 from fa_profile.command import CommandError, positive_int, warn
@@ -14,8 +13,20 @@ from fa_profile.launches import NcuLaunch, NcuProfile, average_repeats
 from fa_profile.names import REFERENCES, display_names, identity_of, reference_of, shorten
 from fa_profile.ncu import read_ncu_profile
 from fa_profile.ncu_driver import profile_command
-from fa_profile.output import Column, Format, Row, add_output_flags, check_output, emit
+from fa_profile.output import (
+    Column,
+    Format,
+    Row,
+    add_output_flags,
+    check_output,
+    open_output,
+    quotient,
+    write_rows,
+)
 from fa_profile.verdict import diagnose
+
+ATTN_FLOP_NOTE = "Attn TFLOP/s counts matrix products only, as the FlashAttention papers do."
+FLOP_NOTES = f"TFLOP/s counts all that the config's tiles execute. {ATTN_FLOP_NOTE}"
 
 _LAUNCH_KEYS = tuple(field.name for field in dataclasses.fields(NcuLaunch))
 _SHOWN: tuple[Format, ...] = ("table", "csv")
@@ -111,7 +122,10 @@ def _report(profile: NcuProfile, arguments: argparse.Namespace) -> None:
     columns: Sequence[Column] = COLUMNS
     if arguments.format == "table" and arguments.seq_len is None:
         columns = [column for column in COLUMNS if column not in _FLOP_COLUMNS]
-    emit(columns, _rows(launches, names, baseline, arguments), arguments)
+    with open_output(arguments) as file:
+        write_rows(columns, _rows(launches, names, baseline, arguments), arguments.format, file)
+        if arguments.format == "table" and arguments.seq_len:
+            print(FLOP_NOTES, file=file)
 
 
 def _rank(launch: NcuLaunch, name: str) -> tuple[int, float]:
@@ -145,10 +159,10 @@ def _rows(
         row = {key: getattr(launch, key) for key in _LAUNCH_KEYS}
         row["display_name"] = shorten(name) if arguments.format == "table" else name
         row["limit"], row["evidence"] = verdict.limit.value, verdict.evidence
-        row["duration_ms"] = _quotient(launch.duration_ns, 1e6)
+        row["duration_ms"] = quotient(launch.duration_ns, 1e6)
         if baseline is not None:
-            row["duration_ratio_pct"] = _quotient(baseline.duration_ns, launch.duration_ns, 100)
-            row["cycles_ratio_pct"] = _quotient(baseline.cycles, launch.cycles, 100)
+            row["duration_ratio_pct"] = quotient(baseline.duration_ns, launch.duration_ns, 100)
+            row["cycles_ratio_pct"] = quotient(baseline.cycles, launch.cycles, 100)
         yield row | _throughput(launch, name in REFERENCES, arguments)
 
 
@@ -164,15 +178,13 @@ def _throughput(
     cells: dict[str, object] = {"d_head": d_head, "seq_len": seq_len}
     if seq_len is None or d_head is None:
         return cells
-    shape = (arguments.batch or standard_batch(seq_len), arguments.heads or STANDARD_HEADS, seq_len)
+    batch, heads = arguments.batch or standard_batch(seq_len), arguments.heads or STANDARD_HEADS
     if identity is not None:
         config, traits = identity.config, dataclasses.replace(identity.traits, row_stride=0)
         if config.PASS is not Pass.FORWARD or traits != DENSE or not config.is_valid():
             return cells
-        cells["tflops"] = _quotient(config.total_flop(*shape), launch.duration_ns, 1e-3)
-    cells["attn_tflops"] = _quotient(calc_self_attn_flop(*shape, d_head), launch.duration_ns, 1e-3)
+        tiled_flop = config.total_flop(batch, heads, seq_len)
+        cells["tflops"] = quotient(tiled_flop, launch.duration_ns, 1e-3)
+    matmul_flop = 4 * batch * heads * seq_len**2 * d_head  # a reference may have any head size
+    cells["attn_tflops"] = quotient(matmul_flop, launch.duration_ns, 1e-3)
     return cells
-
-
-def _quotient(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
-    return scale * top / bottom if top is not None and bottom else None

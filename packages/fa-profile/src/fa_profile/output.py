@@ -46,6 +46,11 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="save to FILE, not to stdout")
 
 
+def quotient(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
+    """A cell that is unknown if either of its terms is."""
+    return scale * top / bottom if top is not None and bottom else None
+
+
 def emit(columns: Sequence[Column], rows: Iterable[Row], arguments: argparse.Namespace) -> None:
     """Writes the rows as the flags of `add_output_flags` ask."""
     with open_output(arguments) as file:

@@ -15,11 +15,12 @@ from fa_bench.kernels import is_plain
 from fa_bench.profiling import Profile, profile_kernels
 from fa_bench.results import find_named
 from fa_bench.summary import case_of
-from fa_bench.tables import FLOP_NOTE, shape_of
+from fa_bench.tables import shape_of
 from fa_bench.timing import check_baseline, check_fits, fields_of
 from fa_configs.workload import Workload
 from fa_profile.ncu_driver import find_ncu
-from fa_profile.output import Column, Row, open_output, write_rows
+from fa_profile.ncu_table import FLOP_NOTES
+from fa_profile.output import Column, Row, open_output, quotient, write_rows
 
 PROFILES = Path("profiles", "local_profiles")
 
@@ -81,7 +82,7 @@ def _render(profiles: Sequence[Profile], gpu_name: str, arguments: argparse.Name
     for workload, rows in tables.items():
         print(f"\n{case_of(workload)}, length {shape_of(workload)}:", file=text)
         write_rows(COLUMNS, rows, "table", text)
-    print(f"\nTFLOP/s counts all that the config's tiles execute. {FLOP_NOTE}", file=text)
+    print(f"\n{FLOP_NOTES}", file=text)
     return text.getvalue()
 
 
@@ -97,13 +98,13 @@ def _rows(group: Sequence[Profile], arguments: argparse.Namespace) -> Iterator[R
             tiled_flop = config.total_flop(workload.batch, workload.heads, workload.seq_k)
         yield {
             "label": build.label(each.name) if build else each.name,
-            "duration_ms": _quotient(each.duration_ns, 1e6),
-            "duration_ratio_pct": _quotient(baseline.duration_ns, each.duration_ns, 100),
+            "duration_ms": quotient(each.duration_ns, 1e6),
+            "duration_ratio_pct": quotient(baseline.duration_ns, each.duration_ns, 100),
             "cycles": each.cycles,
-            "cycles_ratio_pct": _quotient(baseline.cycles, each.cycles, 100),
+            "cycles_ratio_pct": quotient(baseline.cycles, each.cycles, 100),
             **{column.key: getattr(each.longest, column.key) for column in _COUNTERS},
-            "tflops": _quotient(tiled_flop, each.duration_ns, 1e-3),
-            "attn_tflops": _quotient(workload.matmul_flop, each.duration_ns, 1e-3),
+            "tflops": quotient(tiled_flop, each.duration_ns, 1e-3),
+            "attn_tflops": quotient(workload.matmul_flop, each.duration_ns, 1e-3),
             "d_head": workload.d_head,
             "seq_len": workload.seq_k,
             "case": case_of(workload),
@@ -111,10 +112,6 @@ def _rows(group: Sequence[Profile], arguments: argparse.Namespace) -> Iterator[R
             "limit": verdict.limit.value,
             "evidence": verdict.evidence,
         }
-
-
-def _quotient(top: float | None, bottom: float | None, scale: float = 1) -> float | None:
-    return scale * top / bottom if top is not None and bottom else None
 
 
 def _save(text: str, suffix: str) -> Path:

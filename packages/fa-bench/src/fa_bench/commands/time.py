@@ -12,7 +12,7 @@ from fa_bench.result_file import dump_results, write_atomically
 from fa_bench.results import Results
 from fa_bench.tables import time_table, write_summary
 from fa_bench.timing import check_fits, time_kernels
-from fa_bench.untimed import UNTIMED_COLUMNS, untimed_rows
+from fa_bench.untimed import UNTIMED_COLUMNS, UNTIMED_NOTE, untimed_rows
 from fa_profile.command import EXIT_CHECK_FAILED
 from fa_profile.output import emit, open_output, write_rows
 
@@ -54,6 +54,7 @@ def _run_without_gpu(arguments: argparse.Namespace) -> int:
     note_no_gpu(arguments)
     rows = untimed_rows(build_all(selection, target), target)
     emit(UNTIMED_COLUMNS, rows, arguments)
+    note(UNTIMED_NOTE)
     problems = dict.fromkeys(
         f"{row['label']} is wrong on {row['case']}: {row['problem']}"
         for row in rows

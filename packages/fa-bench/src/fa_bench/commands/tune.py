@@ -22,6 +22,7 @@ from fa_configs.workload import Workload
 from fa_kernels.planning.plan import Target
 from fa_kernels.tuned import tuning_path
 from fa_profile.command import EXIT_CHECK_FAILED, CommandError
+from fa_profile.ncu_table import ATTN_FLOP_NOTE
 from fa_profile.output import Column, Row, emit
 
 
@@ -57,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         merge_tuning(path, winners)
     _write(searches, arguments)
     progress.finish()
+    note(ATTN_FLOP_NOTE)
     for search in searches:
         winner = search.winner.config if search.winner else "no config ran every workload"
         note(f"{case_of(search.workloads[0])}: {winner}")
