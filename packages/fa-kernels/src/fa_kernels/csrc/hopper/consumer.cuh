@@ -22,7 +22,6 @@ class Consumer {
 
   using Element = typename Config::Element;
   using Shared = Pipeline<Config, Traits>;
-  using WorkItem = Item<Config, Traits>;
   using Rows = QueryRows<Element, Traits>;
   using Softmax = OnlineSoftmax<Element, Config::B_c, Config::softmax>;
 
@@ -36,8 +35,8 @@ class Consumer {
         softmax_(ScoreModifier<Traits>::scale_log2(params.problem)) {}
 
   FA_DEVICE void run() {
-    while (const WorkItem work = queue_.wait_for_front()) {
-      const Range own = own_blocks(work);
+    while (const Work work = queue_.wait_for_front().work) {
+      const Range own = queue_.own_blocks(consumer());
       skip_blocks(work.blocks.end - own.end);
       if (own.size() == 0) {
         queue_.pop();
@@ -55,19 +54,19 @@ class Consumer {
   }
 
  private:
-  FA_DEVICE Range own_blocks(const WorkItem& work) const {
-    return work.blocks_of(warp_ / kWarpgroupWarps);
-  }
+  FA_DEVICE int consumer() const { return warp_ / kWarpgroupWarps; }
+  FA_DEVICE Work current_work() const { return queue_.front().work; }
+  FA_DEVICE Work next_work() const { return queue_.rest().wait_for_front().work; }
 
   FA_DEVICE int blocks_to_skip_at_end() const {
-    return Traits::window ? blocks_.begin - queue_.front().blocks.begin : 0;
+    return Traits::window ? blocks_.begin - current_work().blocks.begin : 0;
   }
 
   // Whether the very next block is another item's, and this warpgroup's to multiply.
   FA_DEVICE bool can_cross() const {
     if (!Config::overlap_items || blocks_to_skip_at_end() > 0) return false;
-    const WorkItem next = queue_.wait_for_second();
-    return next && own_blocks(next).end == next.blocks.end;
+    const Work next = next_work();
+    return next && queue_.rest().own_blocks(consumer()).end == next.blocks.end;
   }
 
   FA_DEVICE void skip_blocks(int count) {
@@ -79,7 +78,7 @@ class Consumer {
   }
 
   FA_DEVICE void start_item() {
-    take_q(queue_.front());
+    take_q(current_work());
     turn_.wait();
     issue_qk(k_ring_.acquire());
     turn_.pass();
@@ -102,10 +101,10 @@ class Consumer {
   // One item's last P V and the next one's first Q K^T share a turn, so the tensor cores stay
   // busy while the finished rows leave.
   FA_DEVICE void cross_to_next_item() {
-    if constexpr (Config::q_in_registers) take_q(queue_.wait_for_second());
+    if constexpr (Config::q_in_registers) take_q(next_work());
     turn_.wait();
     issue_pv(v_ring_.acquire(), blocks_.begin);
-    if constexpr (!Config::q_in_registers) take_q(queue_.wait_for_second());
+    if constexpr (!Config::q_in_registers) take_q(next_work());
     issue_qk(k_ring_.acquire());
     turn_.pass();
     await_pv<1>();
@@ -116,7 +115,7 @@ class Consumer {
   // If a skipped block comes next, the last P V goes in its turn. Otherwise it needs none.
   FA_DEVICE void finish_item() {
     const int skipped = blocks_to_skip_at_end();
-    const bool in_turn = skipped > 0 || (Config::overlap_items && queue_.wait_for_second());
+    const bool in_turn = skipped > 0 || (Config::overlap_items && next_work());
     if (in_turn) turn_.borrow();
     issue_pv(v_ring_.acquire(), blocks_.begin);
     if (in_turn) turn_.pass();
@@ -177,9 +176,9 @@ class Consumer {
   }
 
   FA_DEVICE void weigh_first_block() {
-    const WorkItem work = queue_.front();
+    const Work work = current_work();
     const Rows rows = rows_of(work);
-    blocks_ = own_blocks(work);
+    blocks_ = queue_.own_blocks(consumer());
     mask_ = rows.template mask<Config::B_c>();
     modifier_ = rows.modifier();
 
@@ -201,7 +200,7 @@ class Consumer {
   }
 
   FA_DEVICE void write_rows() {
-    const Work work = queue_.front();
+    const Work work = current_work();
     const Rows rows = rows_of(work);
     const RowSummary summary = rows.with_sink(softmax_.finish());
     out_.scale_rows(summary.inverse_sum);

@@ -1,9 +1,8 @@
 // The forward kernel's tile shapes, and the shared memory through which its warps talk.
 #pragma once
 
-#include "hopper/item.cuh"
+#include "hopper/item_queue.cuh"
 #include "hopper/output_stage.cuh"
-#include "hopper/work_queue.cuh"
 
 namespace fa::hopper {
 
@@ -23,7 +22,7 @@ struct Pipeline {
   using QRing = Ring<SharedTile<kWarpgroupRows, Config::d_head>, Config::double_q ? 2 : 1>;
   using KRing = Ring<SharedTile<Config::B_c, Config::d_head>, Config::stages>;
   using VRing = Ring<SharedTile<Config::B_c, kValueCols>, Config::stages>;
-  using Queue = WorkQueue<Item<Config, Traits>>;
+  using Queue = ItemQueue<Config, Traits>;
 
  private:
   static constexpr int kControlBytes = 1024;
@@ -55,7 +54,7 @@ struct Pipeline {
   }
   static FA_DEVICE KRing k_ring() { return {at(kKOffset), at(kKBarriers)}; }
   static FA_DEVICE VRing v_ring() { return {at(kVOffset), at(kVBarriers)}; }
-  static FA_DEVICE Queue queue() { return Queue{at(kQueueOffset)}; }
+  static FA_DEVICE Queue queue() { return Queue{WorkQueue<Item>{at(kQueueOffset)}}; }
   static FA_DEVICE Stage stage(int warp) { return Stage{at(kStageOffset + warp * Stage::kBytes)}; }
 
   // By one thread, before a block barrier.

@@ -32,7 +32,7 @@ class Producer {
       FA_NO_UNROLL for (int member = 0; member < tickets.tiles_on(ticket); member++) {
         const Work work = tickets.work(ticket, member);
         if (!work) continue;
-        queue_.push({params_.problem, work});
+        queue_.push_tile(params_.problem, work);
         load_blocks(params_.k, ring, work);
       }
       if constexpr (!Config::persistent) break;
@@ -54,7 +54,7 @@ class Producer {
 
   FA_DEVICE void load_values() {
     auto ring = Shared::v_ring();
-    while (const Work work = queue_.wait_for_front()) {
+    while (const Work work = queue_.wait_for_front().work) {
       load_blocks(params_.v, ring, work);
       queue_.pop();
     }
@@ -65,7 +65,7 @@ class Producer {
     using Tile = decltype(rings[0].slot());
     FA_UNROLL for (int i = 0; i < Shared::kConsumers; i++)
       rings[i] = Shared::q_ring(i);
-    while (const Work work = queue_.wait_for_front()) {
+    while (const Work work = queue_.wait_for_front().work) {
       FA_UNROLL for (int i = 0; i < Shared::kConsumers; i++) {
         if (i * kWarpgroupRows >= work.rows) break;
         const RowRun rows = query_run(work, i * kWarpgroupRows);

@@ -35,14 +35,16 @@ class WorkQueue {
 
   FA_DEVICE Item wait_for_front() const { return ptx::load_shared<Item>(ring_.acquire().address); }
 
-  FA_DEVICE Item wait_for_second() const {
+  // The queue as it will be after pop().
+  FA_DEVICE WorkQueue rest() const {
     WorkQueue ahead = *this;
     ahead.ring_.advance();
-    return ahead.wait_for_front();
+    return ahead;
   }
 
   // Reading an entry again is cheaper than holding it in registers through the main loop.
-  FA_DEVICE Item front() const { return ptx::load_shared<Item>(ring_.slot().address); }
+  FA_DEVICE Item front() const { return ptx::load_shared<Item>(front_address()); }
+  FA_DEVICE u32 front_address() const { return ring_.slot().address; }
 
   FA_DEVICE void pop() {
     ptx::sync_warp();
