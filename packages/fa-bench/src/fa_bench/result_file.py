@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,22 +36,6 @@ def dump_results(results: Results) -> str:
     lines = ",\n".join(f"    {json.dumps(record)}" for record in records)
     opening = json.dumps(head, indent=2).removesuffix("\n}")
     return f'{opening},\n  "measurements": [\n{lines}\n  ]\n}}\n'
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader, or a run that is killed, finds all of the old file or all of the new."""
-    data = content.encode() if isinstance(content, str) else content
-    if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read_results(path: str | Path) -> Results:

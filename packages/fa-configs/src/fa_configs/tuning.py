@@ -1,8 +1,6 @@
 """The tuning file: the winning config for each kind of call on one model of GPU."""
 
 import json
-import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 
 from fa_configs.config import KernelConfig
 from fa_configs.enums import DType, Pass
+from fa_configs.files import write_atomically
 from fa_configs.parsing import parse_kernel_name_into_config
 
 FORMAT = "fa-tuning"
@@ -59,18 +58,7 @@ def write_tuning(path: Path, tuning: Mapping[TuningKey, KernelConfig]) -> None:
     rows = sorted((config, key.causal) for key, config in tuning.items())
     entries = [{"causal": causal, "config": config.short_form()} for config, causal in rows]
     document = {"format": FORMAT, "version": FORMAT_VERSION, "entries": entries}
-
-    path = path.resolve()  # write through a symbolic link, not over it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, json.dumps(document, indent=2) + "\n")
 
 
 def _parse(data: bytes) -> Tuning:

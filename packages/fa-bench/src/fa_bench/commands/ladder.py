@@ -14,11 +14,12 @@ from fa_bench.commands.reporting import check_writable, note
 from fa_bench.environment import describe_environment
 from fa_bench.kernels import Kernel
 from fa_bench.ladder import Rung, candidates, fixed_kernel, rungs
-from fa_bench.result_file import dump_results, write_atomically
+from fa_bench.result_file import dump_results
 from fa_bench.results import Race, Results, Role
 from fa_bench.tables import notes
 from fa_bench.timing import check_fits, time_kernels
 from fa_bench.untimed import emulate_small
+from fa_configs.files import write_atomically
 from fa_configs.sets import resolve_kernels
 from fa_configs.steps import Step
 from fa_configs.workload import Workload, standard_batch
