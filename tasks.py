@@ -32,7 +32,7 @@ class Verb(Task):
         return [
             Argument(
                 name=name,
-                kind=bool if action.nargs == 0 else str if action.required else list,
+                kind=kind_of(action),
                 positional=action.required and not action.option_strings,
                 help=(action.help or "") % vars(action),
             )
@@ -44,9 +44,15 @@ def name_of(action: argparse.Action) -> str:
     return max(action.option_strings, key=len, default=action.dest).lstrip("-").replace("_", "-")
 
 
+def kind_of(action: argparse.Action) -> type:
+    if action.nargs == 0:
+        return bool
+    return list if isinstance(action, argparse._AppendAction) else str
+
+
 def words_for(action: argparse.Action, value: bool | str | list[str] | None) -> list[str]:
     """Spell what invoke parsed as argparse expects it. Several files are separated by commas."""
-    if not value:
+    if value in (None, False):
         return []
     if value is True:
         return [f"--{name_of(action)}"]

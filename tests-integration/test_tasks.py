@@ -52,6 +52,11 @@ def test_flags_arrive_unchanged(call):
     assert call("bench", *flags) == vars(build_parser().parse_args(["time", *flags]))
 
 
+def test_an_empty_or_negative_value_is_passed_on(call):
+    parsed = call("bench", "--version", "", "--seq-lens", "-1,5")
+    assert (parsed["version"], parsed["seq_lens"]) == ("", "-1,5")
+
+
 def test_files_arrive_in_order(call):
     parsed = call("compare", "old run.json", "new,run.json")
     assert (parsed["before"], parsed["after"]) == ("old run.json", "new,run.json")
