@@ -11,6 +11,7 @@ from fa_configs.traits import Traits
 from fa_kernels.compiler.compile import compile_kernel
 from fa_kernels.planning.sources import source_for
 from fa_profile.ptxas import parse_ptxas_log
+from fa_profile.sass import histogram, read_sass
 
 
 def assert_clean(arch, dtype, d_head, traits):
@@ -34,3 +35,14 @@ def test_no_spills_and_no_serialized_wgmma(arch, dtype, d_head, causal):
 def test_nor_when_decoding(arch, d_head):
     traits = Traits(kv_cache=True, page_rows=16, pack_gqa=True, split_kv=True)
     assert_clean(arch, DType.BF16, d_head, traits)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("d_head", HEAD_TILES)
+def test_hopper_warps_are_known_not_to_diverge(d_head, causal):
+    """One branch that ptxas cannot prove uniform costs the whole kernel its uniform registers."""
+    traits = Traits(causal=causal)
+    identity = KernelIdentity(default_config("sm_90a", DType.BF16, d_head, traits), traits)
+    (kernel,) = read_sass(compile_kernel(source_for(identity), "sm_90a").cubin_path)
+    opcodes = histogram(kernel.instructions, modifiers=True)
+    assert opcodes["BRA"] > 0 and opcodes["BRA.DIV"] == 0

@@ -27,11 +27,12 @@ _OFF_ON = (False, True)
 
 # By d_head: the (B_r, B_c) that come close to filling the registers or the shared memory.
 _HOPPER_TILES = {
-    64: ((128, 128), (128, 160), (128, 192), (192, 96), (192, 128)),
-    128: ((128, 96), (128, 128), (128, 144), (128, 176), (192, 96)),
-    192: ((128, 64), (128, 96), (128, 112)),
-    256: ((64, 64), (128, 48), (128, 64), (128, 80)),
+    64: ((128, 192), (192, 96), (192, 128), (256, 64)),
+    128: ((128, 128), (192, 64), (192, 80), (192, 96)),
+    192: ((128, 64), (128, 96), (192, 48)),
+    256: ((128, 48), (128, 64), (128, 80)),
 }
+_Q_PLACES = ((True, False), (False, False), (False, True))  # (q_in_registers, double_q)
 
 # By d_head: (B_r, B_c, n_warps).
 _PORTABLE_BACKWARD_TILES = {
@@ -79,15 +80,29 @@ def get_kernel_progression_configs(all_block_sizes: bool = False) -> list[FlashF
 
 
 def get_hopper_search_configs() -> list[HopperForwardKernelConfig]:
-    """The set `hopper`: tile shapes, and the switches that compete with them for room."""
-    return [config for config in _hopper_candidates() if config.is_valid(HOPPER)]
+    """The set `hopper`: tile shapes, where Q is kept, and whether the consumers take turns."""
+    return [
+        config
+        for dtype, (d_head, tiles) in product(DType, _HOPPER_TILES.items())
+        for tile, ping_pong, (in_registers, double_q) in product(tiles, _OFF_ON, _Q_PLACES)
+        for config in _filling_shared_memory(
+            HopperForwardKernelConfig(
+                dtype,
+                d_head,
+                *tile,
+                ping_pong=ping_pong,
+                q_in_registers=in_registers,
+                double_q=double_q,
+            )
+        )
+    ]
 
 
-def _hopper_candidates() -> Iterator[HopperForwardKernelConfig]:
-    for dtype, (d_head, tiles) in product(DType, _HOPPER_TILES.items()):
-        for (B_r, B_c), stages, resident_q, tma_store in product(tiles, (2, 3), _OFF_ON, _OFF_ON):
-            config = HopperForwardKernelConfig(dtype, d_head, B_r, B_c, stages, ping_pong=B_r > 64)
-            yield replace(config, q_in_registers=resident_q, tma_store=tma_store)
+def _filling_shared_memory(config: HopperForwardKernelConfig) -> list[HopperForwardKernelConfig]:
+    """The config with a stage for O if it has room, and then the most tiles of K and V; or none."""
+    choices = product((True, False), (4, 3, 2))
+    filled = (replace(config, tma_store=staged, stages=stages) for staged, stages in choices)
+    return [each for each in filled if each.is_valid(HOPPER)][:1]
 
 
 def get_backward_search_configs() -> list[BackwardKernelConfig]:

@@ -69,10 +69,12 @@ class QueryRows {
 
   template <int kCols>
   FA_DEVICE void store_output(const Accumulator<kCols>& out) const {
-    if (problem_.d_value == kCols) {
-      store_columns(out, kCols);  // a constant, so no store needs a test of its own
+    if constexpr (Traits::split_kv) {
+      store_partial(out);
+    } else if (problem_.d_value == kCols) {
+      store_rounded(out, kCols);  // a constant, so no store needs a test of its own
     } else {
-      store_columns(out, problem_.d_value);
+      store_rounded(out, problem_.d_value);
     }
   }
 
@@ -90,23 +92,37 @@ class QueryRows {
     return (Traits::split_kv ? work_.split * problem_.heads : 0) + head;
   }
 
-  // One split's partial result stays in fp32 until the merge.
+  // Neighbouring lanes swap halves of a slice first, so that a quad writes a whole 32-byte sector.
   template <int kCols>
-  FA_DEVICE void store_columns(const Accumulator<kCols>& out, int columns) const {
+  FA_DEVICE void store_rounded(const Accumulator<kCols>& out, int columns) const {
+    struct alignas(8) FourElements {
+      u32 first_pair, second_pair;
+    };
+    const bool right_half = ptx::lane_index() % 2;
+    FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+      Element* row = row_of<Element>(problem_.o, query_[r], head_[r]) + lane_column() / 4 * 4;
+      FA_UNROLL for (int slice = 0; slice < kCols / kSliceCols; slice++) {
+        const u32 left = ptx::pack<Element>(out.at(r, 4 * slice), out.at(r, 4 * slice + 1));
+        const u32 right = ptx::pack<Element>(out.at(r, 4 * slice + 2), out.at(r, 4 * slice + 3));
+        const u32 theirs = ptx::shuffle_xor(right_half ? left : right, 1);
+        const int col = slice * kSliceCols + (right_half ? 8 : 0);
+        if (!exists(r) || (columns < kCols && col >= columns)) continue;
+        ptx::store_global(reinterpret_cast<FourElements*>(row + col),
+                          right_half ? FourElements{theirs, right} : FourElements{left, theirs});
+      }
+    }
+  }
+
+  // One split's result stays in fp32 until the merge.
+  template <int kCols>
+  FA_DEVICE void store_partial(const Accumulator<kCols>& out) const {
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
       if (!exists(r)) continue;
-      const int head = output_head(head_[r]);
+      float* row = row_of<float>(problem_.o, query_[r], output_head(head_[r])) + lane_column();
       FA_UNROLL for (int c = 0; c < out.kLaneCols; c += 2) {
         const int col = out.column_offset(c);
-        if (col >= columns) break;
-        if constexpr (Traits::split_kv) {
-          float* pair = row_of<float>(problem_.o, query_[r], head) + lane_column() + col;
-          ptx::store_global(reinterpret_cast<Float2*>(pair), {out.at(r, c), out.at(r, c + 1)});
-        } else {
-          Element* pair = row_of<Element>(problem_.o, query_[r], head) + lane_column() + col;
-          ptx::store_global(reinterpret_cast<u32*>(pair),
-                            ptx::pack<Element>(out.at(r, c), out.at(r, c + 1)));
-        }
+        if (col >= problem_.d_value) break;
+        ptx::store_global(reinterpret_cast<Float2*>(row + col), {out.at(r, c), out.at(r, c + 1)});
       }
     }
   }
