@@ -12,7 +12,9 @@ from fa_kernels.planning.params import Schedule
 
 L2_SHARE_BYTES = 32 << 20  # for the K and V of the columns that run together
 MAX_RAGGED_SECTION_KV_HEADS = 8
-TAIL_WAVES = 4  # of single tiles, which even out what the pairs leave uneven
+# Single tiles even out what the pairs leave uneven. More waves of them span more heads, whose K and
+# V then fall out of L2 on short sequences.
+TAIL_WAVES = 2
 
 # One consumer's time over a block of keys, from profiles on an H100.
 MACS_PER_ROW_CYCLE = 32
