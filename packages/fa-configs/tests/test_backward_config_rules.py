@@ -1,6 +1,6 @@
 """The rules, defaults and search set of the backward configs."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import product
 
 import pytest
@@ -19,6 +19,12 @@ def test_every_gpu_has_a_default_that_the_search_includes(arch, d_head):
     assert config.is_valid(arch, Traits(causal=True, varlen=True, softcap=True, sinks=True))
     assert config in get_kernel_configs("backward")
     assert parse_kernel_name_into_config(str(config)) == config
+
+
+def test_the_search_varies_every_field_that_only_changes_the_speed():
+    configs = [c for c in get_kernel_configs("backward") if (c.FAMILY, c.d_head) == ("hopper", 128)]
+    fixed = {f.name for f in fields(configs[0]) if len({getattr(c, f.name) for c in configs}) == 1}
+    assert fixed == {"d_head", "B_r", "B_c", "deterministic"}
 
 
 def test_a_family_can_be_asked_for():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import cast
+from typing import Any, cast
 
 from fa_configs.architectures import HOPPER
 from fa_configs.backward import (
@@ -33,6 +33,13 @@ _HOPPER_TILES = {
     256: ((128, 48), (128, 64), (128, 80)),
 }
 _Q_PLACES = ((True, False), (False, False), (False, True))  # (q_in_registers, double_q)
+
+# Ways to shorten the Hopper backward kernel's pause between two blocks of keys.
+_BETWEEN_KEY_BLOCKS: tuple[dict[str, Any], ...] = (
+    {"dv_stage": True},
+    {"k_stages": 2},
+    {"lookahead": 3},
+)
 
 # By d_head: (B_r, B_c, n_warps).
 _PORTABLE_BACKWARD_TILES = {
@@ -115,6 +122,8 @@ def _backward_candidates() -> Iterator[BackwardKernelConfig]:
         hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
         for stages, bulk_dq, late_clear in product((2, 3), _OFF_ON, _OFF_ON):
             yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_clear=late_clear)
+        for change, late_clear in product(_BETWEEN_KEY_BLOCKS, _OFF_ON):
+            yield replace(hopper, late_clear=late_clear, **change)
         for (B_r, B_c, n_warps), stages in product(_PORTABLE_BACKWARD_TILES[d_head], (1, 2)):
             yield FlashBackwardKernelConfig(dtype, d_head, B_r, B_c, stages, n_warps=n_warps)
 
