@@ -14,7 +14,7 @@ import fa_kernels
 from fa_configs import DType
 from fa_configs.defaults import default_config
 from fa_configs.traits import Traits
-from fa_kernels import reference
+from fa_kernels import dispatch, reference
 from fa_kernels.planning.selection import MAX_PACKED_QUERIES
 from fa_kernels.runtime.cuda import cuda_backend
 
@@ -25,6 +25,9 @@ FAMILIES = [
     pytest.param(("gpu", "portable"), id="gpu_portable", marks=GPU),
     pytest.param(("gpu", "hopper"), id="gpu_hopper", marks=GPU),
 ]
+# On a whole GPU a small call gets low tiles, and one of them for each block. Planned for three SMs,
+# as in the emulator, it keeps every consumer busy and crosses from tile to tile.
+CROWDED = pytest.param(("gpu", "hopper", 3), id="gpu_hopper_crowded", marks=GPU)
 
 
 @contextlib.contextmanager
@@ -184,18 +187,28 @@ class Harness:
         return *caches, table.int()
 
 
-def _harness(place, family):
+@contextlib.contextmanager
+def _planned_for(sm_count):
+    """A GPU's plans are cached as if its size never changed."""
+    with mock.patch.object(cuda_backend(0), "sm_count", sm_count):
+        dispatch._prepare.cache_clear()
+        yield
+    dispatch._prepare.cache_clear()
+
+
+def _harness(place, family, sm_count=None):
     if place != "gpu":
         with fa_kernels.emulate(place):
             yield Harness("cpu", place)
     elif family == "hopper" and cuda_backend(0).arch != "sm_90a":
         pytest.skip("needs a Hopper GPU")
     else:
-        yield Harness("cuda", cuda_backend(0).arch, forces_portable=family == "portable")
+        with _planned_for(sm_count or cuda_backend(0).sm_count):
+            yield Harness("cuda", cuda_backend(0).arch, forces_portable=family == "portable")
         torch.cuda.empty_cache()  # other workers share the GPU
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=[*FAMILIES, CROWDED])
 def fa(request):
     """Both families, in the emulator and on the GPU."""
     yield from _harness(*request.param)
