@@ -10,7 +10,18 @@ from invoke import Argument, Collection, Context, Exit, Task
 
 from fa_bench import cli
 
-VERBS = ("bench", "ladder", "tune", "profile", "ptxas", "sass", "check", "compare", "report")
+VERBS = (
+    "bench",
+    "ladder",
+    "scorecard",
+    "tune",
+    "profile",
+    "ptxas",
+    "sass",
+    "check",
+    "compare",
+    "report",
+)
 RENAMED = {"bench": "time"}
 
 

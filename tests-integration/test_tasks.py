@@ -13,7 +13,7 @@ import pytest
 def build_parser():
     parser = argparse.ArgumentParser()
     subcommands = parser.add_subparsers(dest="subcommand")
-    for name in ("time", "ladder", "tune", "profile", "ptxas", "sass", "check"):
+    for name in ("time", "ladder", "scorecard", "tune", "profile", "ptxas", "sass", "check"):
         command = subcommands.add_parser(name, help=name)
         command.add_argument("--version", help="100%% of a step")
         command.add_argument("--kernels", action="append")

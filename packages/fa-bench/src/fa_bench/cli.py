@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fa_bench import flags
+from fa_bench.goals import EXPERIMENTS
 from fa_bench.nvml import stop_signals_as_interrupts
 from fa_configs.enums import DType
 from fa_configs.workload import STANDARD_SEQ_LENS
@@ -116,6 +117,26 @@ def _ladder(parser: argparse.ArgumentParser) -> None:
     add_output_flags(parser)
 
 
+def _scorecard(parser: argparse.ArgumentParser) -> None:
+    """Measure every speed that the project aims for on an H100; exit 1 unless all are met."""
+    add = parser.add_argument
+    add(
+        "--only",
+        type=flags.words({name: name for name in EXPERIMENTS}),
+        default=list(EXPERIMENTS),
+        metavar="NAMES",
+        help=f"any of {', '.join(EXPERIMENTS)} (default: all)",
+    )
+    add(
+        "--folder",
+        type=Path,
+        default=Path("scorecard"),
+        help="for each experiment's result file and tables (default: %(default)s)",
+    )
+    add("--saved", action="store_true", help="run nothing, and score the files in the folder")
+    add_output_flags(parser)
+
+
 def _check(parser: argparse.ArgumentParser) -> None:
     """Verify kernels against float64, on the GPU or else in the emulator."""
     _add_build_flags(parser, (384, 333))
@@ -148,7 +169,19 @@ def _add_build_flags(parser: argparse.ArgumentParser, seq_lens: Sequence[int]) -
     flags.add_arch_flag(parser)
 
 
-_COMMANDS = (_time, _ladder, _tune, _profile, _run, _check, _ptxas, _sass, _compare, _report)
+_COMMANDS = (
+    _time,
+    _ladder,
+    _scorecard,
+    _tune,
+    _profile,
+    _run,
+    _check,
+    _ptxas,
+    _sass,
+    _compare,
+    _report,
+)
 
 
 def build_parser() -> Parser:

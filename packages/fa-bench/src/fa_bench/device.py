@@ -114,6 +114,7 @@ def open_gpu(lock_clocks: bool = False) -> Iterator[Gpu]:
         raise CommandError(
             f"this command needs a CUDA GPU, and torch {torch.__version__} sees none"
         )
+    torch.cuda.empty_cache()  # what an earlier command left cached serves only that one's stream
     with torch.cuda.stream(torch.cuda.Stream()):
         gpu = Gpu()
         with gpu.monitor.locked_clocks() if lock_clocks else nullcontext():

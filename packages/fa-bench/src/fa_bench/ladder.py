@@ -44,7 +44,7 @@ def rungs(race: Race) -> list[Rung]:
     """The steps that took part, in order."""
     found = []
     for step in STEPS:
-        if runs := [each for each in race.entries if each.name.split(" ")[0] == step.name]:
+        if runs := [each for each in race.entries if each.stem == step.name]:
             name = fixed_kernel(step, runs[0].workload.dtype).name
             fixed = next((each for each in runs if each.name == name), None)
             found.append(Rung(step, fixed, min(runs, key=lambda each: each.median_ms)))

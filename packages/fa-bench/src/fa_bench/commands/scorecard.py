@@ -1,0 +1,100 @@
+"""`fa-bench scorecard`."""
+
+import argparse
+import shlex
+from collections import Counter
+from pathlib import Path
+
+from fa_bench import cli
+from fa_bench.commands.reporting import check_writable, note
+from fa_bench.duel import NotMeasured, Runs
+from fa_bench.goals import EXPERIMENTS, Goal, all_goals
+from fa_bench.result_file import read_results
+from fa_bench.results import Results
+from fa_profile.command import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, CommandError, warn
+from fa_profile.output import Column, Row, check_output, emit
+
+MET = "met"
+COLUMNS = (
+    Column("experiment", "Experiment"),
+    Column("case", "Case"),
+    Column("figure", "Figure"),
+    Column("measured", "Measured", ".3f"),
+    Column("limit", "Limit"),
+    Column("goal", "Goal", ".3f"),
+    Column("verdict", "Verdict"),
+)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = {name: arguments.folder / f"{name}.json" for name in arguments.only}
+    if arguments.saved:
+        check_writable(arguments.output)
+        check_output(arguments, paths.values())
+        runs = {name: read_results(path) for name, path in paths.items() if path.exists()}
+        if not runs:
+            raise CommandError(f"{arguments.folder} holds no result file of these experiments")
+        return _write(runs, arguments)
+
+    from fa_bench import device  # imports torch, which --saved does without
+
+    check_writable(arguments.output, *paths.values())
+    if not device.has_gpu():
+        raise CommandError("the experiments need a CUDA GPU; --saved scores an earlier run")
+    runs = {}
+    try:
+        for name, path in paths.items():
+            if results := _run_experiment(name, path):
+                runs[name] = results
+    finally:
+        status = _write(runs, arguments)
+    return status
+
+
+def _run_experiment(name: str, path: Path) -> Results | None:
+    """None after an error, which it has reported: the file may then be an earlier run's."""
+    note(f"{name}: fa-bench {EXPERIMENTS[name]}")
+    files = [f"--save={path}", f"--output={path.with_suffix('.txt')}"]
+    status = cli.main([*shlex.split(EXPERIMENTS[name]), *files])
+    if status == EXIT_INTERRUPTED:
+        raise KeyboardInterrupt
+    return read_results(path) if status < EXIT_ERROR else None
+
+
+def _write(runs: Runs, arguments: argparse.Namespace) -> int:
+    goals = all_goals()
+    rows = [
+        _row(goal, runs)
+        for name in dict.fromkeys(arguments.only)
+        for goal in goals
+        if goal.duel.experiment == name
+    ]
+    emit(COLUMNS, rows, arguments)
+    verdicts = Counter(row["verdict"] for row in rows)
+    note(f"Goals: {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}.")
+    origins = {(str(r.environment.get("gpu")), r.environment.get("commit")) for r in runs.values()}
+    for gpu, commit in sorted(origins, key=str):
+        note(f"Measured on {gpu}, at commit {commit or 'unknown'}.")
+    if any("H100" not in gpu for gpu, _ in origins):
+        warn("the goals are set for an H100")
+    failures = [failure for results in runs.values() for failure in results.failures]
+    if failures:
+        warn(f"{len(failures)} entries were wrong, and so not timed. The first: {failures[0]}")
+    return 0 if set(verdicts) == {MET} and not failures else EXIT_CHECK_FAILED
+
+
+def _row(goal: Goal, runs: Runs) -> Row:
+    try:
+        measured = goal.measure(runs)
+        verdict = MET if goal.is_met_by(measured) else "missed"
+    except NotMeasured:
+        measured, verdict = None, "not measured"
+    return {
+        "experiment": goal.duel.experiment,
+        "case": goal.duel.case,
+        "figure": goal.figure,
+        "measured": measured,
+        "limit": "at most" if goal.at_most else "at least",
+        "goal": goal.bound,
+        "verdict": verdict,
+    }

@@ -1,0 +1,156 @@
+"""The experiments choose real workloads and contenders here. Only their times are made up."""
+
+import json
+import shlex
+import statistics
+from types import SimpleNamespace
+
+import pytest
+
+from fa_bench import cli, timing
+from fa_bench.commands import time
+from fa_bench.goals import EXPERIMENTS, all_goals
+from fa_bench.results import Measurement, Role, Sample
+from fa_configs import DType
+
+
+@pytest.fixture
+def clock(monkeypatch, fake_gpu):
+    """`clock.tflops(contender, workload)` sets each speed; None is a wrong kernel."""
+    clock = SimpleNamespace(tflops=lambda who, _: 100 if who.role is Role.REFERENCE else 300)
+
+    def time_workload(gpu, workload, field, settings, results):
+        for who, role in [*((who, who.role) for who in field), (field[0], Role.CONTROL)]:
+            if (tflops := clock.tflops(who, workload)) is None:
+                results.failures.append(f"{who.name} is wrong")
+                continue
+            samples = (Sample(workload.matmul_flop / tflops / 1e9),)
+            host_us = 10 + workload.seq_k / 4096 if settings.host_time else None
+            results.measurements += [
+                Measurement(who.name, role, workload, regime, samples, host_us=host_us)
+                for regime in settings.regimes
+            ]
+        return []
+
+    def uncompiled(selection, target):
+        build = SimpleNamespace(identity=SimpleNamespace(config="some config"))
+        return {workload: dict.fromkeys(kernels, build) for workload, kernels in selection.items()}
+
+    monkeypatch.setattr(timing, "_time_workload", time_workload)
+    monkeypatch.setattr(time, "build_all", uncompiled)
+    fake_gpu.memory_bytes = 80 << 30
+    return clock
+
+
+def scores(done):
+    return {(row["case"], row["figure"]): row for row in json.loads(done.out)}
+
+
+def test_every_experiment_is_a_command_and_has_a_goal():
+    for line in EXPERIMENTS.values():
+        cli.build_parser().parse_args(shlex.split(line))
+    assert {goal.duel.experiment for goal in all_goals()} == set(EXPERIMENTS)
+
+
+def test_every_goal_finds_its_races(bench, clock, tmp_path):
+    names = [name for name in EXPERIMENTS if name != "ladder"]
+    done = bench("scorecard --json --only", ",".join(names))
+    assert {row["verdict"] for row in json.loads(done.out)} == {"met"}
+    assert done.status == 0
+    assert "the goals are set for an H100" in done.err
+    assert "Harmonic mean" in (tmp_path / "scorecard/dense.txt").read_text()
+    assert bench("scorecard --saved --json --only", ",".join(names)).out == done.out
+
+
+def test_a_step_counts_with_its_fastest_config(bench, clock, monkeypatch):
+    steps = "--version src_1,src_2,src_7,src_15,src_24 --times-only"
+    monkeypatch.setitem(EXPERIMENTS, "ladder", f"{EXPERIMENTS['ladder']} {steps}")
+    speeds = {"src_1": 50, "src_2": 190, "src_7": 89, "src_15": 101, "src_24": 210}
+
+    def tflops(who, _):
+        step, _, other_config = who.name.partition(" ")
+        return 75 if step == "src_1" and other_config else speeds.get(step, 100)
+
+    clock.tflops = tflops
+    done = bench("scorecard --only ladder --json")
+    rows = json.loads(done.out)
+    assert [row["measured"] for row in rows] == pytest.approx([190 / 75, 0.89, 1.01, 2.1])
+    assert [row["verdict"] for row in rows] == ["missed", "missed", "met", "met"]
+    assert done.status == 1
+
+
+def test_the_figures_of_a_sweep(bench, clock):
+    ours = {512: 104, 1024: 110, 2048: 120, 4096: 130, 8192: 105, 16384: 140}
+
+    def tflops(who, workload):
+        slower = 0.97 if workload.dtype is DType.FP16 else 1
+        return 100 if who.role is Role.REFERENCE else slower * ours[workload.seq_k]
+
+    clock.tflops = tflops
+    rows = scores(bench("scorecard --only dense,fp16 --json"))
+    for case, figure, value, verdict in [
+        ("bf16", "vs cuDNN, harmonic mean", statistics.harmonic_mean(ours.values()) / 100, "met"),
+        ("bf16", "vs cuDNN at 16384", 1.4, "met"),
+        ("bf16", "vs cuDNN, worst length", 1.04, "missed"),
+        ("bf16", "over FlashAttention-3's ratio, worst length", 1.05 * 702 / 775, "missed"),
+        ("bf16", "host time (us), worst length", 14, "met"),
+        ("fp16", "over bf16's ratio", 0.97, "missed"),
+    ]:
+        row = rows[f"{case} d128", figure]
+        assert (row["measured"], row["verdict"]) == (pytest.approx(value), verdict)
+
+
+def test_a_wrong_length_is_not_left_out_of_a_mean(bench, clock):
+    clock.tflops = lambda who, workload: (
+        None if (who.name, workload.seq_k, workload.causal) == ("default", 512, True) else 100
+    )
+    done = bench("scorecard --only training --json")
+    assert [(row["measured"], row["verdict"]) for row in json.loads(done.out)] == [
+        (pytest.approx(1), "missed"),
+        (None, "not measured"),
+    ]
+    assert "default is wrong" in done.err
+    assert done.status == 1
+
+
+def test_after_an_error_an_old_file_is_kept_but_not_scored(bench, clock, fake_gpu, tmp_path):
+    assert bench("scorecard --only decode").status == 0
+    before = (tmp_path / "scorecard/decode.json").read_text()
+    fake_gpu.memory_bytes = 100 << 20
+    done = bench("scorecard --only decode,small --json")
+    assert [row["verdict"] for row in json.loads(done.out)] == ["not measured", "met", "met"]
+    assert (done.status, "needs at least" in done.err) == (1, True)
+    assert (tmp_path / "scorecard/decode.json").read_text() == before
+
+
+def test_an_interrupt_scores_what_is_done_and_starts_no_more(bench, clock, tmp_path):
+    def tflops(who, workload):
+        if workload.causal and workload.seq_k == 4096:
+            raise KeyboardInterrupt
+        return 100 if who.role is Role.REFERENCE else 200
+
+    clock.tflops = tflops
+    done = bench("scorecard --only ragged,training,decode --json")
+    assert done.status == 130
+    assert [row["verdict"] for row in json.loads(done.out)] == ["met", *3 * ["not measured"]]
+    assert not (tmp_path / "scorecard/decode.json").exists()
+    saved = json.loads(bench("scorecard --only training --saved --json").out)
+    assert [row["verdict"] for row in saved] == ["met", "not measured"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "need a CUDA GPU"),
+        ("--only dens", "expected dense, fp16"),
+        ("--saved --folder nowhere", "nowhere holds no result file"),
+        ("--saved --folder .", "dense.json: the file is empty"),
+        ("--saved --folder . --output dense.json", "would overwrite the input"),
+        ("--folder dense.json", "because of"),
+    ],
+)
+def test_refusals(bench, no_gpu, tmp_path, flags, message):
+    (tmp_path / "dense.json").touch()
+    done = bench(f"scorecard {flags}")
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err
