@@ -85,6 +85,12 @@ class Checker:
         return [total.to(dtype) for total in totals]
 
 
+def poison(results: Sequence[Tensor]) -> None:
+    """Fills them with NaN, so that an element that the next call does not write shows."""
+    for result in results:
+        result.detach().fill_(math.nan)
+
+
 def describe(accuracy: Accuracy) -> str:
     if math.isnan(accuracy.error):
         return "its result holds NaN or infinity, or was not written everywhere"

@@ -1,6 +1,5 @@
 """Verifies kernels on every head and row of a workload, on a GPU or in the emulator."""
 
-import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fa_kernels
-from fa_bench.accuracy import Checker, describe
+from fa_bench.accuracy import Checker, describe, poison
 from fa_bench.building import Build, Builds
 from fa_bench.contenders import our_contender
 from fa_bench.device import Gpu
@@ -45,7 +44,7 @@ def check_on_gpu(gpu: Gpu, builds: Builds) -> Outcomes:
         for kernel in built:
             try:
                 call = our_contender(kernel).bind(inputs)
-                _poison(call())  # the allocator hands the next call the same memory
+                poison(call())  # the allocator hands the next call the same memory
                 outcomes[workload, kernel] = _judge(checker, call())
             except RuntimeError as error:
                 cause = first_line(error)
@@ -83,11 +82,6 @@ def _compile_for_host(builds: Iterable[Build]) -> None:
 
 def _judge(checker: Checker, results: tuple[Tensor, ...]) -> Outcome:
     accuracy = checker.check(results)
-    _poison(results)  # or the next kernel might inherit a right answer with the memory
+    poison(results)  # or the next kernel might inherit a right answer with the memory
     problem = None if accuracy.passed else describe(accuracy)
     return Outcome(accuracy.error, accuracy.allowed_error, problem)
-
-
-def _poison(results: tuple[Tensor, ...]) -> None:
-    for result in results:
-        result.detach().fill_(math.nan)

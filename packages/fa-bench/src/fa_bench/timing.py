@@ -1,6 +1,5 @@
 """Checks the contenders, then races them in shuffled rounds."""
 
-import math
 import random
 import statistics
 import time
@@ -12,7 +11,7 @@ from dataclasses import dataclass, replace
 from tqdm import tqdm
 
 from fa_bench import device
-from fa_bench.accuracy import Checker, describe
+from fa_bench.accuracy import Checker, describe, poison
 from fa_bench.building import Builds, build_all
 from fa_bench.contenders import Call, Contender, our_contender
 from fa_bench.device import Gpu, Replay
@@ -116,8 +115,7 @@ def enter(gpu: Gpu, contender: Contender, inputs: Inputs, checker: Checker) -> E
         call()  # loads or compiles whatever it needs, which a capture does not allow
         gpu.synchronize()
         replay, outputs = gpu.capture(call)
-    for output in outputs:
-        output.detach().fill_(math.nan)
+    poison(outputs)
     replay()
     accuracy = checker.check(outputs)
     if not accuracy.passed:
