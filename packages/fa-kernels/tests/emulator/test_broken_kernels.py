@@ -80,7 +80,7 @@ HOPPER = {
         "hopper/output_stage.cuh", "ptx::async_proxy_fence();", {"missing fence"}
     ),
     "store wait": Damage(
-        "hopper/output_stage.cuh", "ptx::tma_store_wait_read<kElsewhere>();", {"missing wait"}
+        "hopper/output_stage.cuh", "ptx::tma_store_wait_read<kPending>();", {"missing wait"}
     ),
     "row clipping": Damage(
         "hopper/row_map.cuh", "clamp(run.count, 0, kBoxRows)", {WRONG, "out of bounds"}, "kBoxRows"

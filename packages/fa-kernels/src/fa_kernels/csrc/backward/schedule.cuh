@@ -3,6 +3,7 @@
 
 #include "backward/workspace.cuh"
 #include "common/mask.cuh"
+#include "common/numbering.cuh"
 
 namespace fa::backward {
 
@@ -51,11 +52,11 @@ struct Schedule {
       // Offsets that decrease can hide a sequence's first blocks. No block may wait for those.
       if (Config::deterministic && tiling.sequence_with(blocks.begin) != batch) return {};
       const Cell cell = in_sections(ticket - blocks.begin * kv_heads, kv_heads, blocks.size());
-      return block_at(batch, cell.column, cell.block);
+      return block_at(batch, cell.column, cell.row);
     } else {
       const Cell cell =
           in_sections(ticket, problem.batch * kv_heads, ceil_div(problem.seq_k, kKeys));
-      return block_at(cell.column / kv_heads, cell.column % kv_heads, cell.block);
+      return block_at(cell.column / kv_heads, cell.column % kv_heads, cell.row);
     }
   }
 
@@ -76,16 +77,8 @@ struct Schedule {
   }
 
  private:
-  struct Cell {
-    int column, block;
-  };
-
   FA_DEVICE Cell in_sections(int index, int columns, int blocks) const {
-    const int section_tickets = params.section_columns * blocks;
-    const int first_column = index / section_tickets * params.section_columns;
-    const int width = min(params.section_columns, columns - first_column);
-    const int within = index % section_tickets;
-    return {first_column + within % width, within / width};
+    return cell_in_sections(index, columns, blocks, params.section_columns);
   }
 
   FA_DEVICE KeyBlock block_at(int batch, int kv_head, int index) const {

@@ -1,6 +1,7 @@
 // Numbers the tiles of kRows rows in a whole batch, so that no tile spans two sequences.
 #pragma once
 
+#include "common/numbering.cuh"
 #include "common/sequence.cuh"
 
 namespace fa::backward {
@@ -35,13 +36,7 @@ struct Tiling {
   // Tiles before the first sequence count as its, and those after the last as the last's.
   FA_DEVICE int sequence_with(int tile) const {
     if constexpr (!Traits::varlen) return tile / ceil_div(rows, kRows);
-    Range candidates{0, sequences};
-    while (candidates.size() > 1) {
-      const int middle = candidates.begin + candidates.size() / 2;
-      candidates = first_tile(middle) <= tile ? Range{middle, candidates.end}
-                                              : Range{candidates.begin, middle};
-    }
-    return candidates.begin;
+    return find_sequence(tile, sequences, [&](int batch) { return first_tile(batch); });
   }
 };
 

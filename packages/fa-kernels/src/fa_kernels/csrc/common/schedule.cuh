@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/mask.cuh"
+#include "common/numbering.cuh"
 
 namespace fa {
 
@@ -108,11 +109,8 @@ struct Tickets {
   }
 
   FA_DEVICE Place in_sections(int index, int columns, int tiles) const {
-    const int section_tickets = schedule.section_columns * tiles;
-    const int first_column = index / section_tickets * schedule.section_columns;
-    const int width = min(schedule.section_columns, columns - first_column);
-    const int within = index % section_tickets;
-    return {first_column + within % width, tiles - 1 - within / width};
+    const Cell cell = cell_in_sections(index, columns, tiles, schedule.section_columns);
+    return {cell.column, tiles - 1 - cell.row};
   }
 
   // Granting each ragged sequence one spare tile numbers them all without a prefix sum.
@@ -125,13 +123,7 @@ struct Tickets {
   }
 
   FA_DEVICE int sequence_with_tile(int tile) const {
-    Range candidates{0, problem.batch};
-    while (candidates.size() > 1) {
-      const int middle = candidates.begin + candidates.size() / 2;
-      candidates = first_tile_of(middle) <= tile ? Range{middle, candidates.end}
-                                                 : Range{candidates.begin, middle};
-    }
-    return candidates.begin;
+    return find_sequence(tile, problem.batch, [&](int batch) { return first_tile_of(batch); });
   }
 
   FA_DEVICE Work work_at(int batch, int column, int tile) const {

@@ -43,9 +43,9 @@ FA_DEVICE void multiply_transposed(Accumulator<kN>& d, const Operand<Element, kK
   }
 }
 
-template <class Element, int kN, int kK>
-FA_DEVICE void multiply_transposed(Accumulator<kN>& d, SharedTile<kWarpgroupRows, kK> a,
-                                   SharedTile<kN, kK> b) {
+// The same for the first 64 rows of a shared tile.
+template <class Element, int kM, int kN, int kK>
+FA_DEVICE void multiply_transposed(Accumulator<kN>& d, SharedTile<kM, kK> a, SharedTile<kN, kK> b) {
   FA_UNROLL for (int slice = 0; slice < kK / kSliceCols; slice++) {
     ptx::wgmma<Element, false, false>(d.values, column_slice(a, slice), column_slice(b, slice),
                                       slice > 0);

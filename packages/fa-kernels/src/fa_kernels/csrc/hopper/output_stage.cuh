@@ -5,6 +5,13 @@
 
 namespace fa::hopper {
 
+// Waits until all but this warp's newest kPending stores have left their stages.
+template <int kPending = 0>
+FA_DEVICE void wait_for_stages() {
+  ptx::tma_store_wait_read<kPending>();
+  ptx::sync_warp();
+}
+
 // Every warp has its own stage and issues its own stores, so no warp waits for another. A stage
 // narrower than the result is used several times over. The warp's newest kElsewhere stores are
 // known to come from other stages, and are not waited for.
@@ -39,10 +46,7 @@ class OutputStage {
   }
 
   // Also needed before the block exits and its shared memory goes to another.
-  FA_DEVICE void wait_until_free() const {
-    ptx::tma_store_wait_read<kElsewhere>();
-    ptx::sync_warp();
-  }
+  FA_DEVICE void wait_until_free() const { wait_for_stages<kElsewhere>(); }
 
  private:
   Tile tile_;

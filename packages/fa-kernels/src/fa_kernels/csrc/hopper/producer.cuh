@@ -5,6 +5,7 @@
 
 #include "hopper/params.cuh"
 #include "hopper/pipeline.cuh"
+#include "hopper/tile_load.cuh"
 
 namespace fa::hopper {
 
@@ -72,7 +73,6 @@ class Producer {
         // Q in shared memory holds its slot to the end of an item, so the load is then urgent.
         if (kQHoldsItsSlot && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
         load_tile(params_.q, rings[i], rows);
-        rings[i].advance();
       }
       queue_.pop();
     }
@@ -88,23 +88,13 @@ class Producer {
       } else {
         load_pages(map, ring, work.sequence, kv_head, block * Config::B_c);
       }
-      ring.advance();
-    }
-  }
-
-  template <class Ring>
-  static FA_DEVICE void load_tile(const RowMap& map, const Ring& ring, RowRun rows) {
-    const auto tile = ring.acquire_empty();
-    if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expecting(ring.full_barrier(), tile.kBytes);
-      map.load<tile.kRows>(tile, 0, rows, ring.full_barrier());
     }
   }
 
   // One lane for each box. It looks up its page while the slot is still busy.
   template <class Ring>
-  FA_DEVICE void load_pages(const RowMap& map, const Ring& ring, const Sequence& sequence,
-                            int kv_head, int first_key) const {
+  FA_DEVICE void load_pages(const RowMap& map, Ring& ring, const Sequence& sequence, int kv_head,
+                            int first_key) const {
     static_assert(Config::B_c % Traits::page_rows == 0, "page_rows must divide B_c");
     const int row = ptx::lane_index() * Traits::page_rows;
     const bool has_box = row < Config::B_c;
@@ -114,6 +104,7 @@ class Producer {
     if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(ring.full_barrier(), tile.kBytes);
     ptx::sync_warp();
     if (has_box) map.load<Traits::page_rows>(tile, row, rows, ring.full_barrier());
+    ring.advance();
   }
 
   FA_DEVICE RowRun key_run(const Sequence& sequence, int kv_head, int key) const {

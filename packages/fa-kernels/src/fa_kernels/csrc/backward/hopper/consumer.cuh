@@ -43,19 +43,14 @@ class Consumer {
       process(ptx::uniform(queue_.front().steps));
       queue_.pop();
     }
-    wait_for_stage();
+    wait_for_stages();
   }
 
   // d = a b^T for this warpgroup's rows of a: S^T from K and Q, or dP^T from V and dO.
   template <class Tile, class Right>
   FA_DEVICE void issue_scores(Scores& d, Tile a, Right b) const {
     if constexpr (Shared::kSplitsKeys) a.address += warpgroup() * kWarpgroupRows * kPanelRowBytes;
-    issue([&] {
-      FA_UNROLL for (int slice = 0; slice < Tile::kCols / kSliceCols; slice++) {
-        ptx::wgmma<Element, false, false>(d.values, column_slice(a, slice), column_slice(b, slice),
-                                          slice > 0);
-      }
-    });
+    issue([&] { multiply_transposed<Element>(d, a, b); });
   }
 
   // d += a b: dV from P^T and dO, or dK from dS^T and Q.
@@ -111,7 +106,7 @@ class Consumer {
       FA_UNROLL for (int first = 0; first < kPanelCols; first += kPartCols) {
         Accumulator<kPartCols> part;
         part.for_each([&](float& value, int r, int c) { value = dq.at(r, first / 4 + c); });
-        wait_for_stage();
+        wait_for_stages();
         Sums::for_each_vector(part, [&](const auto& vector, int offset) {
           ptx::store_shared(stage + offset * sizeof(float), vector);
         });
@@ -153,11 +148,6 @@ class Consumer {
   static FA_DEVICE auto output(u32 stage) {
     constexpr int kStageCols = kCols == 128 ? 128 : kPanelCols;
     return OutputStage<Element, kStageCols, Config::dv_stage>{stage};
-  }
-
-  static FA_DEVICE void wait_for_stage() {
-    ptx::tma_store_wait_read<0>();
-    ptx::sync_warp();
   }
 
   const MappedParams& params_;

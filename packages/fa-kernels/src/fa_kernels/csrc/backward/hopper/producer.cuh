@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backward/hopper/pipeline.cuh"
+#include "hopper/tile_load.cuh"
 #include "ptx/bulk.cuh"
 
 namespace fa::backward::hopper {
@@ -112,16 +113,6 @@ class Producer {
       }
       queue_.pop();
     }
-  }
-
-  template <class Tile, int kStages>
-  static FA_DEVICE void load_tile(const RowMap& map, Ring<Tile, kStages>& ring, RowRun rows) {
-    const Tile tile = ring.acquire_empty();
-    if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expecting(ring.full_barrier(), Tile::kBytes);
-      map.load<Tile::kRows>(tile, 0, rows, ring.full_barrier());
-    }
-    ring.advance();
   }
 
   const MappedParams& params_;
