@@ -79,7 +79,9 @@ class Checker:
         # Summed in float64, or the chunks' roundings would loosen the rule.
         totals = [torch.zeros_like(x.requires_grad_(), dtype=torch.float64) for x in leaves]
         for rows in chunks:
-            gradients = torch.autograd.grad(attend(rows), leaves, d_out[:, rows])
+            # Autograd's own thread has no CUDA context yet, which cuBLAS would warn of.
+            with torch.autograd.set_multithreading_enabled(False):
+                gradients = torch.autograd.grad(attend(rows), leaves, d_out[:, rows])
             for total, gradient in zip(totals, gradients, strict=True):
                 total += gradient
         return [total.to(dtype) for total in totals]

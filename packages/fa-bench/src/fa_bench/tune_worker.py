@@ -2,11 +2,14 @@
 
 import multiprocessing
 import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+
+from tqdm import tqdm
 
 from fa_bench.accuracy import Checker
 from fa_bench.contenders import our_contender
@@ -103,6 +106,7 @@ class Worker:
 
 def _serve(connection: Connection, open_gpu: OpenGpu) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     try:
         with open_gpu() as gpu:
             while True:

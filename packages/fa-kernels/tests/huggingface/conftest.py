@@ -48,7 +48,8 @@ class Models:
     def __init__(self, kind, device, auto="AutoModelForCausalLM", **settings):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **(TINY | MODELS.get(kind, {}) | settings))
-        with torch.device(device):
+        # Each device draws other numbers. Tiny models are drawn on the CPU, to be the same on all.
+        with torch.device(device if "hidden_size" in settings else "cpu"):
             self.ours = getattr(transformers, auto).from_config(
                 config, dtype=torch.bfloat16, attn_implementation=fa_kernels.register_transformers()
             )
@@ -56,7 +57,7 @@ class Models:
         for name, parameter in self.ours.named_parameters():
             if name.endswith("sinks"):
                 torch.nn.init.normal_(parameter, mean=5.0)
-        self.plain = copy.deepcopy(self.ours)
+        self.plain = copy.deepcopy(self.ours.to(device))
         self.plain.set_attn_implementation("eager")
         self.exact = copy.deepcopy(self.plain).float()
 
