@@ -63,9 +63,9 @@ def test_every_goal_finds_its_races(bench, clock, tmp_path):
 
 
 def test_a_step_counts_with_its_fastest_config(bench, clock, monkeypatch):
-    steps = "--version src_1,src_2,src_7,src_15,src_24 --times-only"
+    steps = "--version src_1,src_2,src_7,src_15,src_26 --times-only"
     monkeypatch.setitem(EXPERIMENTS, "ladder", f"{EXPERIMENTS['ladder']} {steps}")
-    speeds = {"src_1": 50, "src_2": 190, "src_7": 89, "src_15": 101, "src_24": 210}
+    speeds = {"src_1": 50, "src_2": 190, "src_7": 89, "src_15": 101, "src_26": 210}
 
     def tflops(who, _):
         step, _, other_config = who.name.partition(" ")

@@ -39,7 +39,7 @@ def test_a_family_can_be_asked_for():
         (HOPPER, 128, {"B_c": 64}, r"must be \(64, 128\)"),
         (HOPPER, 64, {"stages": 0}, "stages must be from 1 to 4"),
         (HOPPER, 256, {"stages": 3}, "shared memory must fit"),
-        (HOPPER, 192, {"dv_stage": True}, "needs d_head 64 or 128"),
+        (HOPPER, 192, {"k_stages": 3}, "k_stages must be 1 or 2"),
         ("sm_80", 64, {"stages": 3}, "stages must be 1 or 2"),
         ("sm_80", 64, {"n_warps": 2}, "n_warps must be 4 or 8"),
         ("sm_80", 64, {"B_r": 48}, "B_r must be 32, 64 or 128"),

@@ -44,6 +44,12 @@ class Driver {
   FA_DRIVER_FUNCTION(cuCtxPopCurrent);
   FA_DRIVER_FUNCTION(cuThreadExchangeStreamCaptureMode);
   FA_DRIVER_FUNCTION(cuMemAlloc);
+  FA_DRIVER_FUNCTION(cuMemsetD32Async);
+  FA_DRIVER_FUNCTION(cuStreamCreate);
+  FA_DRIVER_FUNCTION(cuStreamDestroy);
+  FA_DRIVER_FUNCTION(cuStreamGetId);
+  FA_DRIVER_FUNCTION(cuStreamIsCapturing);
+  FA_DRIVER_FUNCTION(cuStreamSynchronize);
   FA_DRIVER_FUNCTION(cuModuleLoadData);
   FA_DRIVER_FUNCTION(cuModuleGetFunction);
   FA_DRIVER_FUNCTION(cuFuncSetAttribute);

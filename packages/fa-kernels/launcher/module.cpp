@@ -6,10 +6,13 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "counters.h"
 #include "device.h"
 #include "tensor_map.h"
 
@@ -21,10 +24,14 @@ namespace fa {
 class PreparedLaunch {
  public:
   PreparedLaunch(const Kernel& kernel, unsigned blocks, const std::string& params,
-                 const std::vector<std::pair<size_t, size_t>>& pointers, py::object current_stream)
+                 const std::vector<std::pair<size_t, size_t>>& pointers,
+                 std::optional<size_t> counter_offset, std::shared_ptr<Counters> counters,
+                 py::object current_stream)
       : kernel_(kernel),
         blocks_(blocks),
         params_(params),
+        counter_offset_(counter_offset),
+        counters_(std::move(counters)),
         current_stream_(std::move(current_stream)) {
     if (params.size() > kMaxParamsBytes) throw py::value_error("params exceed 4096 bytes");
     for (const auto& [offset, tensor] : pointers) offsets_by_tensor_[tensor].push_back(offset);
@@ -48,6 +55,10 @@ class PreparedLaunch {
     }
     const auto stream =
         reinterpret_cast<CUstream>(to_address(PyObject_CallNoArgs(current_stream_.ptr())));
+    if (counter_offset_) {
+      const CUdeviceptr counter = counters_->for_launch_on(stream);
+      std::memcpy(params + *counter_offset_, &counter, sizeof(counter));
+    }
 
     py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
     void* arguments[] = {params};
@@ -78,6 +89,8 @@ class PreparedLaunch {
   unsigned blocks_;
   std::string params_;
   std::map<size_t, std::vector<size_t>> offsets_by_tensor_;  // where in the params each one goes
+  std::optional<size_t> counter_offset_;
+  std::shared_ptr<Counters> counters_;
   py::object current_stream_;
   // Interned, so that Python's method cache finds it by address.
   py::object data_ptr_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("data_ptr"));
@@ -86,7 +99,7 @@ class PreparedLaunch {
 }  // namespace fa
 
 PYBIND11_MODULE(_launcher, module) {
-  using fa::Anchor, fa::Device, fa::Kernel, fa::PreparedLaunch;
+  using fa::Anchor, fa::Counters, fa::Device, fa::Kernel, fa::PreparedLaunch;
 
   py::class_<Device>(module, "Device")
       .def(py::init<int, const std::string&>())
@@ -106,11 +119,15 @@ PYBIND11_MODULE(_launcher, module) {
       .def_property_readonly("address", &Anchor::address)
       .def("encode_tensor_map", &Anchor::encode_tensor_map);
 
+  py::class_<Counters, std::shared_ptr<Counters>>(module, "Counters")
+      .def(py::init<const Device&>());
+
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<const Device&, const std::string&, const std::string&, int, int>());
 
   py::class_<PreparedLaunch>(module, "PreparedLaunch")
       .def(py::init<const Kernel&, unsigned, const std::string&,
-                    const std::vector<std::pair<size_t, size_t>>&, py::object>())
+                    const std::vector<std::pair<size_t, size_t>>&, std::optional<size_t>,
+                    std::shared_ptr<Counters>, py::object>())
       .def("__call__", &PreparedLaunch::operator());
 }

@@ -49,10 +49,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
     FAMILY = "hopper"
 
     bulk_dq: bool = True  # dQ leaves through shared memory and TMA, not straight from registers
-    dv_stage: bool = False  # dV leaves through shared memory of its own, so dK need not wait for it
-    late_clear: bool = False  # the main kernel zeroes dQ's sums just before it needs them
+    late_clear: bool = True  # the main kernel zeroes dQ's sums just before it needs them
     k_stages: int = 1  # tiles of K in shared memory
-    lookahead: int = 1  # steps before a key block's last load at which the next block is chosen
 
     @property
     def threads(self) -> int:
@@ -60,11 +58,10 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
         return 3 * WARPGROUP_THREADS
 
     def shared_bytes(self, traits: Traits = DENSE) -> int:
-        """The operands, two tiles of dS, and each consumer warp's stages for its results."""
+        """The operands, two tiles of dS, and each consumer warp's stage for its results."""
         ds = 2 * ELEMENT_BYTES * self.B_r * self.B_c
         next_k = (self.k_stages - 1) * ELEMENT_BYTES * self.B_c * self.d_head
-        dv_stage = self.dv_stage * ELEMENT_BYTES * MMA_TILE * self.d_value(traits)
-        results = _CONSUMER_WARPS * ((2048 if self.d_head == 256 else 4096) + dv_stage)
+        results = _CONSUMER_WARPS * (2048 if self.d_head == 256 else 4096)
         return self._operand_bytes(traits) + next_k + ds + results + _CONTROL_BYTES
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
@@ -74,10 +71,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
             yield f"(B_r, B_c) must be {tile} with d_head {self.d_head}"
         if not 1 <= self.stages <= _MAX_STAGES:
             yield f"stages must be from 1 to {_MAX_STAGES}, not {self.stages}"
-        if self.d_head > 128 and self.dv_stage:
-            yield "dv_stage needs d_head 64 or 128"
-        if self.k_stages not in (1, 2) or self.lookahead < 1:
-            yield "k_stages must be 1 or 2, and lookahead at least 1"
+        if self.k_stages not in (1, 2):
+            yield f"k_stages must be 1 or 2, not {self.k_stages}"
 
 
 @dataclass(frozen=True)

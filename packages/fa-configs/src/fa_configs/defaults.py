@@ -18,17 +18,20 @@ from fa_configs.traits import DENSE, Traits
 # By kind of call and tile width: a config that lacks only its dtype and d_head.
 _Table = dict[tuple[str, int], Callable[[DType, int], KernelConfig]]
 
-_hopper = HopperForwardKernelConfig
-_hopper_decode = partial(_hopper, B_r=64, ping_pong=False, tma_store=False)
+_hopper = partial(HopperForwardKernelConfig, q_in_registers=False, draw_tickets=True)
+_hopper_decode = partial(HopperForwardKernelConfig, B_r=64, ping_pong=False, tma_store=False)
 
 _HOPPER: _Table = {
-    ("dense", 64): partial(_hopper, B_r=192, B_c=128, q_in_registers=False),
-    ("dense", 128): partial(_hopper, B_r=192, B_c=64, stages=4, q_in_registers=False),
-    ("dense", 192): partial(_hopper, B_r=128, B_c=96, q_in_registers=False),
-    ("dense", 256): partial(_hopper, B_r=128, B_c=80, q_in_registers=False, tma_store=False),
-    ("masked", 256): partial(_hopper, B_r=128, B_c=64, q_in_registers=False),
+    ("dense", 64): partial(_hopper, B_r=192, B_c=128),
+    ("dense", 128): partial(_hopper, B_r=192, B_c=64, stages=4),
+    ("dense", 192): partial(_hopper, B_r=128, B_c=96),
+    ("dense", 256): partial(_hopper, B_r=128, B_c=64),
+    ("masked", 64): partial(_hopper, B_r=192, B_c=128, l2_hints=True),
+    ("masked", 128): partial(_hopper, B_r=192, B_c=64, stages=4, l2_hints=True),
+    ("masked", 192): partial(_hopper, B_r=128, B_c=96, l2_hints=True),
+    ("masked", 256): partial(_hopper, B_r=128, B_c=64, l2_hints=True),
     ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
-    ("decode", 128): partial(_hopper_decode, B_c=128, stages=3),
+    ("decode", 128): partial(_hopper_decode, B_c=64, stages=2),
     ("decode", 192): partial(_hopper_decode, B_c=64, stages=4),
     ("decode", 256): partial(_hopper_decode, B_c=32, stages=6),
 }
@@ -68,7 +71,7 @@ _BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
         partial(_portable_backward, B_r=64, B_c=128),
     ],
     128: [
-        partial(_hopper_backward, B_r=64, B_c=128),
+        partial(_hopper_backward, B_r=64, B_c=128, k_stages=2),
         partial(_portable_backward, B_r=64, B_c=128),
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
     ],

@@ -32,6 +32,8 @@ class HopperForwardKernelConfig(KernelConfig):
     softmax: SoftmaxMode = SoftmaxMode.SPECULATIVE
     tma_store: bool = True  # O leaves through shared memory and TMA
     double_q: bool = False  # a second Q buffer, so the next tile of queries loads early
+    draw_tickets: bool = False  # a free block draws its next tile from a shared counter
+    l2_hints: bool = False  # rows that only one tile touches leave L2 first
 
     @property
     def threads(self) -> int:
@@ -73,6 +75,8 @@ class HopperForwardKernelConfig(KernelConfig):
             yield "ping_pong needs two consumers, so B_r of 128 or more"
         if self.overlap_items and not self.persistent:
             yield "overlap_items needs persistent"
+        if self.draw_tickets and not self.persistent:
+            yield "draw_tickets needs persistent"
         if traits.pack_gqa and not self.q_in_registers:
             yield "pack_gqa needs q_in_registers"
         if traits.is_decode and self.tma_store:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any, cast
+from typing import cast
 
 from fa_configs.architectures import HOPPER
 from fa_configs.backward import (
@@ -33,13 +33,6 @@ _HOPPER_TILES = {
     256: ((128, 48), (128, 64), (128, 80)),
 }
 _Q_PLACES = ((True, False), (False, False), (False, True))  # (q_in_registers, double_q)
-
-# Ways to shorten the Hopper backward kernel's pause between two blocks of keys.
-_BETWEEN_KEY_BLOCKS: tuple[dict[str, Any], ...] = (
-    {"dv_stage": True},
-    {"k_stages": 2},
-    {"lookahead": 3},
-)
 
 # By d_head: (B_r, B_c, n_warps).
 _PORTABLE_BACKWARD_TILES = {
@@ -87,19 +80,20 @@ def get_kernel_progression_configs(all_block_sizes: bool = False) -> list[FlashF
 
 
 def get_hopper_search_configs() -> list[HopperForwardKernelConfig]:
-    """The set `hopper`: tile shapes, where Q is kept, and whether the consumers take turns."""
+    """The set `hopper`: tile shapes, where Q is kept, and whether L2 gets hints."""
     return [
         config
         for dtype, (d_head, tiles) in product(DType, _HOPPER_TILES.items())
-        for tile, ping_pong, (in_registers, double_q) in product(tiles, _OFF_ON, _Q_PLACES)
+        for tile, (in_registers, double_q), l2_hints in product(tiles, _Q_PLACES, _OFF_ON)
         for config in _filling_shared_memory(
             HopperForwardKernelConfig(
                 dtype,
                 d_head,
                 *tile,
-                ping_pong=ping_pong,
                 q_in_registers=in_registers,
                 double_q=double_q,
+                draw_tickets=True,
+                l2_hints=l2_hints,
             )
         )
     ]
@@ -120,10 +114,10 @@ def get_backward_search_configs() -> list[BackwardKernelConfig]:
 def _backward_candidates() -> Iterator[BackwardKernelConfig]:
     for dtype, d_head in product(DType, HEAD_TILES):
         hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
-        for stages, bulk_dq, late_clear in product((2, 3), _OFF_ON, _OFF_ON):
-            yield replace(hopper, stages=stages, bulk_dq=bulk_dq, late_clear=late_clear)
-        for change, late_clear in product(_BETWEEN_KEY_BLOCKS, _OFF_ON):
-            yield replace(hopper, late_clear=late_clear, **change)
+        for stages, k_stages, bulk_dq, late_clear in product((2, 3), (1, 2), _OFF_ON, _OFF_ON):
+            yield replace(
+                hopper, stages=stages, k_stages=k_stages, bulk_dq=bulk_dq, late_clear=late_clear
+            )
         for (B_r, B_c, n_warps), stages in product(_PORTABLE_BACKWARD_TILES[d_head], (1, 2)):
             yield FlashBackwardKernelConfig(dtype, d_head, B_r, B_c, stages, n_warps=n_warps)
 

@@ -109,6 +109,8 @@ def _build_ladder() -> tuple[Step, ...]:
         "hopper(FP16, 128, 192, 64, 4): "
         "ping_pong+persistent+overlap_items+speculative_softmax+tma_store",
     )
+    add("Tiles drawn from a shared counter", draw_tickets=True)
+    add("L2 eviction hints", l2_hints=True)
     return tuple(steps)
 
 

@@ -45,12 +45,12 @@ def check_config(fa, config):
 
 
 HOPPER_CONFIGS = [
-    flipped(64, "late_clear", "dv_stage"),
-    flipped(128, "bulk_dq", "dv_stage"),
+    flipped(64, "late_clear"),
+    flipped(128, "bulk_dq"),
     flipped(256, "bulk_dq", "late_clear"),
-    default("sm_90a", 128, k_stages=2, lookahead=4, late_clear=True),
+    default("sm_90a", 128, k_stages=1, late_clear=False),
     default("sm_90a", 128, stages=1),
-    default("sm_90a", 128, stages=3),
+    default("sm_90a", 128, stages=3, k_stages=1),
 ]
 PORTABLE_CONFIGS = [
     *(default("sm_86", d_head) for d_head in (128, 192, 256)),

@@ -60,6 +60,25 @@ def test_a_side_stream_orders_the_launch(fa_gpu):
     assert torch.equal(out, expected)
 
 
+def test_launches_that_overlap_draw_from_different_counters(fa_gpu):
+    """Two graphs captured on one stream replay on two others, beside eager calls on all three."""
+    q, k, v = fa_gpu.qkv(1024, batch=16)
+    expected, _ = fa_gpu.dense(q, k, v, causal=True)
+    streams, graphs, outs = [torch.cuda.Stream() for _ in range(3)], [], []
+    for _ in range(2):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=streams[0]):
+            outs += [fa_gpu.dense(q, k, v, causal=True)[0] for _ in range(8)]
+        graphs.append(graph)
+    for stream, graph in zip(streams, [None, *graphs], strict=True):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)  # so that all three start together
+            if graph:
+                graph.replay()
+            outs += [fa_gpu.dense(q, k, v, causal=True)[0] for _ in range(8)]
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, expected) for out in outs)
+
+
 def test_new_threads(fa_gpu):
     q, k, v = fa_gpu.qkv(300)
     expected, _ = fa_gpu.dense(q, k, v)

@@ -88,6 +88,22 @@ def test_decoding_splits_only_to_fill_the_sms(batch, length, splits):
     assert find_symbol(launches[0].source.symbol).traits.pack_gqa
 
 
+@pytest.mark.parametrize(
+    ("batch", "length", "causal", "draws"),
+    [
+        (1, 512, True, False),
+        (16, 512, True, True),
+        (16, 512, False, False),
+        (16, 2048, False, True),
+    ],
+)
+def test_tickets_are_drawn_only_where_dealing_them_would_be_uneven(batch, length, causal, draws):
+    q = empty(batch, length, 16, 128)
+    with planned() as launches:
+        fa_kernels.flash_attn_func(q, q, q, causal=causal)
+    assert [launch.counter is not None for launch in launches] == [draws]
+
+
 def test_a_backward_config_chooses_only_the_backward_kernel():
     config = default_backward_config("sm_80", DType.BF16, 64)
     q = empty(1, 9, 2, 64).requires_grad_()

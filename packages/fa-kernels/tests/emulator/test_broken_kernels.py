@@ -80,7 +80,7 @@ HOPPER = {
         "hopper/output_stage.cuh", "ptx::async_proxy_fence();", {"missing fence"}
     ),
     "store wait": Damage(
-        "hopper/output_stage.cuh", "ptx::tma_store_wait_read<kPending>();", {"missing wait"}
+        "hopper/output_stage.cuh", "ptx::tma_store_wait_read<0>();", {"missing wait"}
     ),
     "row clipping": Damage(
         "hopper/row_map.cuh", "clamp(run.count, 0, kBoxRows)", {WRONG, "out of bounds"}, "kBoxRows"
@@ -141,3 +141,11 @@ def test_a_kernel_fails_with_every_seed_without_its(source_copy, inputs, arch, n
     assert damage.text in path.read_text(), "the kernel has changed: name the new text here"
     path.write_text(path.read_text().replace(damage.text, damage.replacement))
     assert {outcome(arch, seed, inputs, name) for seed in SEEDS} <= damage.outcomes
+
+
+def test_a_kernel_must_leave_its_counter_at_zero(source_copy, inputs):
+    path = source_copy / "hopper/producer.cuh"
+    path.write_text(path.read_text().replace("schedule.tickets - 1", "schedule.tickets"))
+    backend = LabelledBackend("sm_90a", sm_count=1, label="no reset")
+    with fa_kernels.emulate(), cpu_backend(backend), pytest.raises(RuntimeError, match="left its"):
+        fa_kernels.flash_attn_func(*inputs, causal=True)

@@ -85,6 +85,14 @@ def test_atomics_and_streaming_stores(portable_target, run):
     assert out.tolist() == [[ticket, 1, 2, 3] for ticket in range(count)]
 
 
+def test_a_counter_cycles(portable_target, run):
+    left, out = run(
+        portable_target, "portable.cycling_tickets", ints(1) + 1, ints(THREADS), numbers=[99]
+    )
+    assert left.item() == THREADS % 100
+    assert sorted(out.tolist()) == sorted((THREAD % 100).tolist())
+
+
 def test_barriers_and_shared_words(portable_target, run):
     x = THREAD[:128] ** 2
     _, out = run(portable_target, "portable.barriers", x, ints(THREADS))

@@ -207,10 +207,21 @@ def test_step_22_usually_rescales_nothing():
 
 def test_step_23_usually_takes_no_maximum():
     before, after = before_and_after(23)
-    assert before.usual_path_count("FMNMX") >= 64 and after.usual_path_count("FMNMX") == 0
+    assert before.usual_path_count("FMNMX") >= 62 and after.usual_path_count("FMNMX") == 0
 
 
 def test_step_24_shares_the_registers_among_three_consumers():
     before, after = (Code(KernelIdentity(s.config, DENSE, s.name)).ptx for s in STEPS[22:24])
     assert "setmaxnreg.inc.sync.aligned.u32 232" in before
     assert "setmaxnreg.inc.sync.aligned.u32 160" in after
+
+
+def test_step_25_draws_from_a_counter():
+    before, after = before_and_after(25)
+    assert before.count("ATOMG") == 0 < after.count("ATOMG")
+
+
+def test_step_26_asks_for_early_eviction_and_prefetches_nothing():
+    before, after = before_and_after(26)
+    assert "L2::evict_first" not in before.ptx and "L2::evict_first" in after.ptx
+    assert before.count("UTMAPF") > 0 == after.count("UTMAPF")

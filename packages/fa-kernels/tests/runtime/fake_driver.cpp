@@ -26,6 +26,10 @@ thread_local LaunchRecord last;
 CUcontext context_of(intptr_t device) { return reinterpret_cast<CUcontext>(device + 1); }
 CUcontext current() { return contexts.empty() ? nullptr : contexts.back(); }
 
+// The only stream that the launcher creates, and what is waiting on it.
+const CUstream kOwnStream = reinterpret_cast<CUstream>(0xC0FFEE);
+uint64_t queued_begin, queued_end;
+
 struct Function {
   CUcontext context;
   unsigned max_shared_bytes = 48 << 10;
@@ -35,7 +39,7 @@ struct Function {
 extern "C" {
 // The tests' own controls.
 int capturing = 0, init_result = 0, launch_result = 0, modules_loaded = 0, maps_encoded = 0;
-uint64_t last_allocation = 0, last_allocation_bytes = 0;
+uint64_t last_allocation = 0, last_allocation_bytes = 0, zeroed_begin = 0, zeroed_end = 0;
 const LaunchRecord* last_launch() { return &last; }
 int current_device() { return reinterpret_cast<intptr_t>(current()) - 1; }
 int capture_is_strict() { return capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL; }
@@ -98,6 +102,35 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   if (capturing && capture_is_strict()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   *address = last_allocation += uint64_t(1) << 46;
   last_allocation_bytes = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  *stream = kOwnStream;
+  return flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+}
+
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  *id = reinterpret_cast<uintptr_t>(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream stream) {
+  if (stream != kOwnStream || value != 0) return CUDA_ERROR_INVALID_VALUE;
+  queued_begin = address, queued_end = address + 4 * count;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream) {
+  if (capturing && capture_is_strict()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  zeroed_begin = queued_begin, zeroed_end = queued_end;
   return CUDA_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
@@ -188,6 +189,37 @@ def test_first_load_during_graph_capture(prepare, driver, tensors):
     driver.control("capturing").value = 1
     prepare(blocks=11)(*tensors)
     assert driver.last.blocks == 11
+    assert driver.calls.capture_is_strict()
+
+
+@pytest.fixture
+def counter_on(library, driver):
+    """Launches on a stream, and gives the address of the counter that the kernel got."""
+    backend = CudaBackend(0, library)
+    runs = itertools.cycle(
+        backend.prepare(Launch(SOURCE, n, Params(), counter="out")) for n in (1, 2)
+    )
+
+    def counter_on(stream):
+        driver.streams[0] = stream
+        next(runs)()
+        begin, end = (c_uint64.in_dll(driver.calls, f"zeroed_{x}").value for x in ("begin", "end"))
+        assert begin <= driver.last.params.out <= end - 4
+        return driver.last.params.out
+
+    return counter_on
+
+
+def test_launches_share_a_counter_only_within_a_stream(counter_on):
+    first, other, again = map(counter_on, (0x1000, 0, 0x1000))
+    assert first == again != other
+
+
+def test_every_captured_launch_keeps_a_counter_to_itself(counter_on, driver):
+    eager = counter_on(0x1000)
+    driver.control("capturing").value = 1
+    captured = {counter_on(0x1000) for _ in range(40_000)}  # more than are allocated at once
+    assert len(captured - {eager}) == 40_000
     assert driver.calls.capture_is_strict()
 
 

@@ -36,7 +36,7 @@ class Emulation:
     softmax_misses: int = 0  # and those of them that it had to redo
 
 
-_COUNTERS = ("shared_wavefronts", "bank_conflicts", "softmax_guesses", "softmax_misses")
+_TOTALS = ("shared_wavefronts", "bank_conflicts", "softmax_guesses", "softmax_misses")
 _emulations: list[Emulation] = []
 _machine_lock = threading.Lock()  # the machine runs one launch at a time
 
@@ -94,6 +94,7 @@ class _EmulatedLaunch:
         self._library, self._entry = _load_kernel(launch.source)
         self._params = launch.anchored_params(ANCHOR, encode_tensor_map)
         self._pointer_slots = launch.pointer_slots()
+        self._counter_offset = launch.counter_offset()
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         if not _emulations:
@@ -104,6 +105,10 @@ class _EmulatedLaunch:
         buffer = ctypes.create_string_buffer(len(self._params) + 2 * _PARAMS_ALIGNMENT)
         params = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _PARAMS_ALIGNMENT
         self._write_params(params, tensors)
+        counter = torch.zeros(1, dtype=torch.int32, device="cpu")
+        if self._counter_offset is not None:
+            ctypes.c_uint64.from_address(params + self._counter_offset).value = counter.data_ptr()
+            tensors = (*tensors, counter)
         launch = MachineLaunch(
             kernel=self._entry,
             params=params,
@@ -118,11 +123,13 @@ class _EmulatedLaunch:
         with _machine_lock:
             report = _load_machine()(launch)
             emulation.launches += 1
-            for counter in _COUNTERS:
-                setattr(emulation, counter, getattr(emulation, counter) + getattr(launch, counter))
+            for total in _TOTALS:
+                setattr(emulation, total, getattr(emulation, total) + getattr(launch, total))
+        symbol = self._launch.source.symbol
         if report is not None:
-            symbol = self._launch.source.symbol
             raise fault_from(report.decode(), symbol, self._library, emulation.seed)
+        if left := counter.item():
+            raise RuntimeError(f"{symbol} left its counter at {left}, and the next launch needs 0")
 
     def _write_params(self, address: int, tensors: tuple[torch.Tensor | None, ...]) -> None:
         ctypes.memmove(address, self._params, len(self._params))

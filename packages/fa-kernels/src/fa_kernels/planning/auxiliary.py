@@ -27,7 +27,6 @@ MERGE_WARP_COLUMNS = 16
 def start_ragged(call: Call, target: Target) -> Launch:
     binding = Binding(call, StartRaggedParams())
     binding.problem()
-    binding.pointer("tickets_taken", "tickets_taken")
     return binding.launch(_source("start_ragged", StartRaggedParams, call.dtype), target.sm_count)
 
 

@@ -30,8 +30,10 @@ class Binding:
         self._maps: dict[str, TensorMapSpec] = {}
         self._from_anchor: list[str] = []
 
-    def launch(self, source: KernelSource, blocks: int) -> Launch:
-        return Launch(source, blocks, self._params, self._pointers, self._maps, self._from_anchor)
+    def launch(self, source: KernelSource, blocks: int, counter: str | None = None) -> Launch:
+        return Launch(
+            source, blocks, self._params, self._pointers, self._maps, self._from_anchor, counter
+        )
 
     def pointer(self, path: str, name: str) -> None:
         if name in self._call.tensors:

@@ -12,7 +12,7 @@ from fa_kernels.planning.call import Call
 from fa_kernels.planning.checks import check_call, check_index
 from fa_kernels.planning.params import TABLES
 from fa_kernels.planning.plan import Target
-from fa_kernels.planning.schedule import is_persistent, make_schedule
+from fa_kernels.planning.schedule import draws_tickets, is_persistent, make_schedule
 from fa_kernels.planning.selection import select_forward
 from fa_kernels.planning.sources import FORWARD_PARAMS, source_for
 from fa_kernels.planning.splits import choose_splits
@@ -37,8 +37,6 @@ def plan_forward(call: Call, target: Target) -> list[Launch]:
 
 
 def _ragged_launches(call: Call, kernel: KernelIdentity, target: Target) -> list[Launch]:
-    if is_persistent(kernel.config):
-        call.tensors.allocate("tickets_taken", (1,), torch.int32)
     start = auxiliary.start_ragged(call, target)
     return [start, _attention_launch(call, kernel, target)] if call.batch else [start]
 
@@ -79,7 +77,6 @@ def _attention_launch(
 
     binding = Binding(call, FORWARD_PARAMS[config.FAMILY](schedule=schedule))
     binding.problem(q=q, o=o, lse=lse)
-    binding.pointer("schedule.tickets_taken", "tickets_taken")
     if isinstance(config, HopperForwardKernelConfig):
         binding.row_map("k", "k", traits.page_rows or config.B_c)
         binding.row_map("v", "v", traits.page_rows or config.B_c)
@@ -88,4 +85,5 @@ def _attention_launch(
         if config.tma_store:
             binding.row_map("o", o, WARP_ROWS)
     blocks = min(schedule.tickets, target.sm_count) if is_persistent(config) else schedule.tickets
-    return binding.launch(source_for(kernel), blocks)
+    draws = draws_tickets(kernel, schedule, target.sm_count)
+    return binding.launch(source_for(kernel), blocks, "schedule.tickets_drawn" if draws else None)

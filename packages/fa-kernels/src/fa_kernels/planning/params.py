@@ -56,7 +56,7 @@ class Schedule(Structure):
     """common/schedule.cuh"""
 
     _fields_ = [
-        ("tickets_taken", c_void_p),
+        ("tickets_drawn", c_void_p),
         ("tickets", c_int32),
         ("tile_rows", c_int32),
         ("column_tiles", c_int32),
@@ -132,4 +132,4 @@ class AppendToCacheParams(Structure):
 class StartRaggedParams(Structure):
     """auxiliary/start_ragged.cuh"""
 
-    _fields_ = [("problem", Problem), ("tickets_taken", c_void_p)]
+    _fields_ = [("problem", Problem)]

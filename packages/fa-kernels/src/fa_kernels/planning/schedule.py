@@ -1,5 +1,8 @@
 """Deals a call's query tiles out as tickets. common/schedule.cuh explains the terms."""
 
+import math
+from typing import TypeGuard
+
 from fa_configs.config import KernelConfig
 from fa_configs.enums import ELEMENT_BYTES
 from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
@@ -14,7 +17,10 @@ L2_SHARE_BYTES = 32 << 20  # for the K and V of the columns that run together
 MAX_RAGGED_SECTION_KV_HEADS = 8
 # Single tiles even out what the pairs leave uneven. More waves of them span more heads, whose K and
 # V then fall out of L2 on short sequences.
-TAIL_WAVES = 2
+TAIL_WAVES = 1.5
+# A block draws its next ticket a whole tile early. Over few waves of equal tiles that misplaces
+# more work than dealing them in advance does.
+MIN_WAVES_TO_DRAW = 10
 
 # One consumer's time over a block of keys, from profiles on an H100.
 MACS_PER_ROW_CYCLE = 32
@@ -23,8 +29,17 @@ TURN_CYCLES = 200
 MIN_GAIN = 1.1  # the estimate is rough, and lower tiles read K and V more often
 
 
-def is_persistent(config: KernelConfig) -> bool:
+def is_persistent(config: KernelConfig) -> TypeGuard[HopperForwardKernelConfig]:
     return isinstance(config, HopperForwardKernelConfig) and config.persistent
+
+
+def draws_tickets(kernel: KernelIdentity, schedule: Schedule, sm_count: int) -> bool:
+    """Whether persistent blocks draw their tickets from a counter, or have them dealt."""
+    config, traits = kernel.config, kernel.traits
+    if not is_persistent(config) or schedule.tickets <= sm_count:
+        return False
+    pays = traits.causal or schedule.tickets >= MIN_WAVES_TO_DRAW * sm_count
+    return traits.varlen or (config.draw_tickets and pays)
 
 
 def make_schedule(call: Call, kernel: KernelIdentity, sm_count: int, splits: int = 1) -> Schedule:
@@ -43,7 +58,7 @@ def make_schedule(call: Call, kernel: KernelIdentity, sm_count: int, splits: int
         columns = call.batch * sequence_columns
         column_tiles = ceil_div(rows, tile_rows)
         if traits.causal and not traits.window and is_persistent(config):
-            section_columns = min(columns, ceil_div(TAIL_WAVES * sm_count, column_tiles))
+            section_columns = min(columns, math.ceil(TAIL_WAVES * sm_count / column_tiles))
             paired_columns = columns - section_columns
         section_columns = min(section_columns, columns)
         tickets = paired_columns * ceil_div(column_tiles, 2)

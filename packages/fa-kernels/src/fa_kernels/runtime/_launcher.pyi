@@ -23,6 +23,9 @@ class Anchor:
     def address(self) -> int: ...
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes: ...
 
+class Counters:
+    def __init__(self, device: Device) -> None: ...
+
 class Kernel:
     def __init__(
         self, device: Device, cubin: bytes, symbol: str, threads: int, shared_bytes: int
@@ -35,6 +38,8 @@ class PreparedLaunch:
         blocks: int,
         params: bytes,
         pointers: Sequence[tuple[int, int]],
+        counter_offset: int | None,
+        counters: Counters,
         current_stream: Callable[[], int],
     ) -> None: ...
     def __call__(self, *tensors: torch.Tensor | None) -> None: ...

@@ -37,6 +37,7 @@ class CudaBackend:
         self.arch = architecture_of(self.name, self._device.major, self._device.minor)
         self.sm_count = self._device.sm_count
         self.max_shared_bytes = self._device.max_shared_bytes
+        self._counters = _launcher.Counters(self._device)
         self._anchor = _launcher.Anchor(self._device)
 
     def prepare(self, launch: Launch) -> "_launcher.PreparedLaunch":
@@ -45,6 +46,8 @@ class CudaBackend:
             launch.blocks,
             launch.anchored_params(self._anchor.address, self._anchor.encode_tensor_map),
             launch.pointer_slots(),
+            launch.counter_offset(),
+            self._counters,
             # torch.cuda.current_stream builds a Python object, which costs more than our launch.
             functools.partial(torch._C._cuda_getCurrentRawStream, self._index),
         )

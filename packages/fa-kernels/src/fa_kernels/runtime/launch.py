@@ -66,7 +66,9 @@ class Launch:
     in from its tensor arguments. Such a field's value in `params` is a byte offset from the
     tensor's data_ptr, usually 0. An argument of None gives a null pointer. Those of them that are
     also in `from_anchor` count from the base of the `tensor_maps`, not from address 0.
-    A launch of no blocks does nothing.
+
+    `counter` names a field that gets the address of a 32-bit zero which no other running kernel
+    uses. The kernel must leave it at zero. A launch of no blocks does nothing.
     """
 
     source: KernelSource
@@ -75,6 +77,7 @@ class Launch:
     pointers: Mapping[str, int] = dataclasses.field(default_factory=dict)
     tensor_maps: Mapping[str, TensorMapSpec] = dataclasses.field(default_factory=dict)
     from_anchor: Collection[str] = ()
+    counter: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.blocks < 2**31:
@@ -84,6 +87,10 @@ class Launch:
         """The byte offset in `params` of each pointer, with its tensor's index."""
         offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
         return [(offsets[path], tensor) for path, tensor in self.pointers.items()]
+
+    def counter_offset(self) -> int | None:
+        offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
+        return None if self.counter is None else offsets[self.counter]
 
     def anchored_params(self, anchor: int, encode: Callable[[TensorMapSpec], bytes]) -> bytes:
         """`params` for a device with this anchor. They lack only the tensors' addresses."""

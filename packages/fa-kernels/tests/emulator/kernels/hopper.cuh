@@ -66,13 +66,14 @@ FA_DEVICE void box_store(const Params& p) {
   }
 }
 
-// Loads one run of a's rows into a tile, and stores the tile as another run of b's rows.
+// Loads one run of a's rows into a tile, and stores the tile as another run of b's rows. Both carry
+// an eviction hint.
 FA_DEVICE void row_runs(const Params& p) {
   const u32 full = make_barrier(0, 1);
   if (thread_index() > 0) return;
   const SharedTile<16, 128> tile{shared_base()};
-  const hopper::RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3]};
-  const hopper::RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5]};
+  const hopper::RowRun from{p.numbers[0], p.numbers[1], p.numbers[2], p.numbers[3], Evict::first};
+  const hopper::RowRun to{p.numbers[0], p.numbers[1], p.numbers[4], p.numbers[5], Evict::first};
   mbarrier_arrive_expecting(full, tile.kBytes);
   p.load_map.load<16>(tile, 0, from, full);
   mbarrier_wait(full, 0);

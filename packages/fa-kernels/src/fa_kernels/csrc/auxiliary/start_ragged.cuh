@@ -1,5 +1,5 @@
-// Runs before attention on a ragged batch. It zeroes the ticket counter, and gives 0 and -inf to
-// the rows that belong to no sequence, such as padding after the last: attention never visits them.
+// Runs before attention on a ragged batch. It gives 0 and -inf to the rows that belong to no
+// sequence, such as padding after the last: attention never visits them.
 #pragma once
 
 #include "common/problem.cuh"
@@ -13,7 +13,6 @@ namespace fa::auxiliary {
 // fa_kernels/planning/params.py mirrors it.
 struct StartRaggedParams {
   Problem problem;
-  int* tickets_taken;  // may be null
 };
 
 template <class Config>
@@ -26,9 +25,6 @@ struct StartRagged {
 
   static FA_DEVICE void run(const Params& params) {
     const Problem& problem = params.problem;
-    if (params.tickets_taken && ptx::block_index() == 0 && ptx::thread_index() == 0) {
-      ptx::store_global(params.tickets_taken, 0);
-    }
     const int begin = clamp(ptx::load_global(problem.cu_seqlens_q), 0, problem.seq_q);
     const int end = ptx::load_global(problem.cu_seqlens_q + problem.batch);
     clear(problem, {0, begin});

@@ -33,6 +33,8 @@ FA_DEVICE float quad_max(float x) {
   return ptx::max(x, ptx::shuffle_xor(x, 2));
 }
 
+FA_DEVICE PerRow<float> quad_max(PerRow<float> x) { return {quad_max(x[0]), quad_max(x[1])}; }
+
 FA_DEVICE float quad_sum(float x) {
   x += ptx::shuffle_xor(x, 1);
   return x + ptx::shuffle_xor(x, 2);
@@ -69,7 +71,8 @@ struct Accumulator {
     for_each([&](float& value, int r, int) { value *= factor[r]; });
   }
 
-  FA_DEVICE PerRow<float> row_max() const {
+  // Over this lane's columns only.
+  FA_DEVICE PerRow<float> lane_max() const {
     PerRow<float> peak;
     FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
       // Two chains, because each maximum has to wait for the one before it.
@@ -78,10 +81,12 @@ struct Accumulator {
         even = ptx::max(even, at(r, c));
         odd = ptx::max(odd, at(r, c + 1));
       }
-      peak[r] = quad_max(ptx::max(even, odd));
+      peak[r] = ptx::max(even, odd);
     }
     return peak;
   }
+
+  FA_DEVICE PerRow<float> row_max() const { return quad_max(lane_max()); }
 };
 
 // A 16 x kCols left operand of 16-bit elements, two to a register.

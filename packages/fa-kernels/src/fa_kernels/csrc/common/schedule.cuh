@@ -15,7 +15,7 @@ namespace fa {
 // ticket, and so on inwards. The rest go in sections that are few enough columns wide to share L2,
 // each from its longest tiles to its shortest. A ragged batch has sections within each sequence.
 struct Schedule {
-  int* tickets_taken;  // zero at launch; only persistent blocks on a ragged batch use it
+  u32* tickets_drawn;  // zero before and after a launch; null if tickets are dealt
   int tickets;
   int tile_rows;     // B_r, or fewer if that keeps more SMs busy
   int column_tiles;  // unused with varlen
@@ -58,8 +58,7 @@ FA_DEVICE Range visible_blocks(const Problem& problem, const Sequence& sequence,
   return {keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
 }
 
-// A kernel may take tiles of any height up to kMaxRows in steps of kRowStep. The short tile of a
-// column is then its top one, which under a causal mask is the cheapest by far.
+// A kernel may take tiles of any height up to kMaxRows in steps of kRowStep.
 template <class Traits, int kMaxRows, int kBlockKeys, int kRowStep = kMaxRows>
 struct Tickets {
   const Problem& problem;
@@ -131,11 +130,21 @@ struct Tickets {
     const int rows = sequence.seq_q * rows_per_query<Traits>(problem);
     const int tiles = Traits::varlen ? ceil_div(rows, tile_rows()) : schedule.column_tiles;
     if (tile >= tiles) return {};
-    const int end = ceil_div(rows, kRowStep) * kRowStep - (tiles - 1 - tile) * tile_rows();
-    const Range own{max(end - tile_rows(), 0), end};
+    const int steps = ceil_div(rows, kRowStep);
+    const Range own{first_row_of(tile, tiles, steps), first_row_of(tile + 1, tiles, steps)};
     const int split = Traits::split_kv ? column / heads() : 0;
     const int head = column - split * heads();
     return {sequence, head, split, own.begin, own.size(), blocks_of(sequence, own, split)};
+  }
+
+  // Under a causal mask the top tile is the cheapest by far, so it alone is cut short. Otherwise
+  // heights are as equal as can be: a tile of one step leaves the tensor cores half idle.
+  FA_DEVICE int first_row_of(int tile, int tiles, int steps) const {
+    if constexpr (Traits::causal || kRowStep == kMaxRows) {
+      return max(steps * kRowStep - (tiles - tile) * tile_rows(), 0);
+    }
+    const int low_tiles = tiles - steps % tiles;
+    return (tile * (steps / tiles) + max(tile - low_tiles, 0)) * kRowStep;
   }
 
   FA_DEVICE Range blocks_of(const Sequence& sequence, Range rows, int split) const {

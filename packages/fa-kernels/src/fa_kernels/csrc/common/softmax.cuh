@@ -39,13 +39,14 @@ class OnlineSoftmax {
     reference_ = scores.row_max();
     total_ = {};
     misses_ = 0;
+    fusable_ = is_fusable();
     weigh_carefully(scores, weights);
   }
 
-  // Every later block. If the reference moves, the output summed so far is rescaled. Masked blocks
-  // are not worth a guess: they are where rows meet their first keys.
-  template <int kCols>
-  FA_DEVICE void update(Scores& scores, Weights& weights, Accumulator<kCols>& out, bool masked) {
+  // Every later block. If the reference moves, it calls rescale(factor) for the output summed so
+  // far. Masked blocks are not worth a guess: they are where rows meet their first keys.
+  template <class Rescale>
+  FA_DEVICE void update(Scores& scores, Weights& weights, bool masked, Rescale rescale) {
     if (kSpeculative && may_guess_ && !masked) [[likely]] {
       ptx::count_event(ptx::Event::softmax_guess);
       const PerRow<float> sums = exponentiate(scores, reference_, weights);
@@ -57,8 +58,9 @@ class OnlineSoftmax {
       ptx::count_event(ptx::Event::softmax_miss);
       misses_++;
     }
-    const PerRow<float> peak = scores.row_max();
-    if (kMode == SoftmaxMode::plain || is_far_ahead(peak)) out.scale_rows(follow(peak));
+    // Each lane can tell by itself that it is far ahead, so the quad confers only if one is.
+    const PerRow<float> peak = scores.lane_max();
+    if (kMode == SoftmaxMode::plain || is_far_ahead(peak)) rescale(follow(quad_max(peak)));
     weigh_carefully(scores, weights);
   }
 
@@ -80,13 +82,14 @@ class OnlineSoftmax {
   // A guess holds while the weights stay under kSumLimit. fp16 ends at 2^16. bf16 could go far
   // higher, but weight times V must fit fp32 too. So its weights start 2^32 too small instead: the
   // scores can then rise by 54 doublings, and V may be anywhere from 2^-100 to 2^100.
-  static constexpr float kSumLimit = kWideRange ? 0x1p22f : 0x1p15f;
+  static constexpr int kSumLimitLog2 = kWideRange ? 22 : 15;
+  static constexpr float kSumLimit = 1 << kSumLimitLog2;
   static constexpr int kHeadroomLog2 = kSpeculative && kWideRange ? 32 : 0;
   static constexpr float kHeadroom = u64(1) << kHeadroomLog2;
   // Rows that keep missing have wide scores. They stay lazy, which costs less than missing.
   static constexpr int kMaxMisses = 2;
   // How many doublings the maximum may run ahead of the reference before it is followed.
-  static constexpr float kSlackLog2 = 8 + kHeadroomLog2;
+  static constexpr float kSlackLog2 = kSpeculative ? kHeadroomLog2 + kSumLimitLog2 - 2 : 8;
   // Up to here reference * scale rounds by at most 2^-15. Far above, that rounding error alone
   // would push exp2 out of range.
   static constexpr float kFusableLog2 = 1024;
@@ -105,22 +108,26 @@ class OnlineSoftmax {
       reference_[r] = ptx::max(reference_[r], peak[r]);
       total_[r] *= factor[r];
     }
+    fusable_ = is_fusable();
     return factor;
+  }
+
+  FA_DEVICE bool is_fusable() const {
+    const float largest = ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1]));
+    return !ptx::any_lane(largest * scale_ > kFusableLog2);
   }
 
   // Right for any reference: a huge one, or -inf in a row that has not met a key yet.
   FA_DEVICE void weigh_carefully(Scores& scores, Weights& weights) {
-    const float largest = ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1]));
-    const bool fusable = !ptx::any_lane(largest * scale_ > kFusableLog2);
     PerRow<float> left_to_subtract = reference_;
-    if (!fusable) [[unlikely]] {
+    if (!fusable_) [[unlikely]] {
       scores.for_each([&](float& score, int r, int) {
         score -= reference_[r] == -ptx::infinity() ? 0 : reference_[r];
       });
       left_to_subtract = {};
     }
     add_to_total(exponentiate(scores, left_to_subtract, weights));
-    may_guess_ = fusable && misses_ < kMaxMisses;
+    may_guess_ = fusable_ && misses_ < kMaxMisses;
   }
 
   // Returns this lane's share of each row's sum. Leaves the scores intact, for a second try.
@@ -153,7 +160,7 @@ class OnlineSoftmax {
   PerRow<float> reference_;
   PerRow<float> total_;  // this lane's share; the quad adds them up only at the end
   int misses_;
-  bool may_guess_;
+  bool fusable_, may_guess_;
 };
 
 }  // namespace fa

@@ -151,6 +151,10 @@ class Consumer {
   // An item's first product overwrites the output, which saves clearing it.
   template <class Tile>
   FA_DEVICE void issue_pv(Tile values, int block) {
+    if (owes_rescale_) [[unlikely]] {
+      out_.scale_rows(owed_factor_);
+      owes_rescale_ = false;
+    }
     ptx::pin(out_.values);
     ptx::pin(weights_.slices);
     ptx::wgmma_fence();
@@ -196,7 +200,18 @@ class Consumer {
     if (masked) [[unlikely]] {
       mask_.apply(scores_, block);
     }
-    softmax_.update(scores_, weights_, out_, masked);
+    softmax_.update(scores_, weights_, masked, [&](PerRow<float> factor) { rescale(factor); });
+  }
+
+  // A rare rescale would make this warpgroup late for its turn. So it waits until that turn's
+  // Q K^T is under way.
+  FA_DEVICE void rescale(PerRow<float> factor) {
+    if constexpr (Config::softmax == SoftmaxMode::plain) {
+      out_.scale_rows(factor);
+    } else {
+      owed_factor_ = factor;
+      owes_rescale_ = true;
+    }
   }
 
   FA_DEVICE void write_rows() {
@@ -205,7 +220,7 @@ class Consumer {
     const RowSummary summary = rows.with_sink(softmax_.finish());
     out_.scale_rows(summary.inverse_sum);
     if constexpr (Config::tma_store) {
-      Shared::stage(warp_).store(params_.o, query_run(work, warp_ * kFragmentRows), out_);
+      Shared::stage(warp_).store(params_.o, query_run<Config>(work, warp_ * kFragmentRows), out_);
     } else {
       rows.store_output(out_);
     }
@@ -229,6 +244,8 @@ class Consumer {
   Mask<Traits, Config::B_c> mask_;
   ScoreModifier<Traits> modifier_;
   Softmax softmax_;
+  PerRow<float> owed_factor_;
+  bool owes_rescale_ = false;
 
   Operand<Element, Config::d_head> q_;
   typename Softmax::Scores scores_;

@@ -5,17 +5,15 @@
 
 namespace fa::hopper {
 
-// Waits until all but this warp's newest kPending stores have left their stages.
-template <int kPending = 0>
-FA_DEVICE void wait_for_stages() {
-  ptx::tma_store_wait_read<kPending>();
+// Waits until this warp's stores have left its stage.
+FA_DEVICE void wait_for_stage() {
+  ptx::tma_store_wait_read<0>();
   ptx::sync_warp();
 }
 
 // Every warp has its own stage and issues its own stores, so no warp waits for another. A stage
-// narrower than the result is used several times over. The warp's newest kElsewhere stores are
-// known to come from other stages, and are not waited for.
-template <class Element, int kStageCols, int kElsewhere = 0>
+// narrower than the result is used several times over.
+template <class Element, int kStageCols>
 class OutputStage {
   using Tile = SharedTile<kFragmentRows, kStageCols>;
 
@@ -46,7 +44,7 @@ class OutputStage {
   }
 
   // Also needed before the block exits and its shared memory goes to another.
-  FA_DEVICE void wait_until_free() const { wait_for_stages<kElsewhere>(); }
+  FA_DEVICE void wait_until_free() const { wait_for_stage(); }
 
  private:
   Tile tile_;

@@ -14,11 +14,19 @@ struct ForwardParams {
   Schedule schedule;
 };
 
+// Rows that only one tile touches can leave L2 first, which keeps room for shared keys and values.
+template <class Config>
+FA_DEVICE ptx::Evict evict_hint(bool shared) {
+  return Config::l2_hints && !shared ? ptx::Evict::first : ptx::Evict::normally;
+}
+
 // The rows of Q or O from `offset` rows into the work's tile to the end of the sequence.
+template <class Config>
 FA_DEVICE RowRun query_run(const Work& work, int offset) {
   const Sequence& sequence = work.sequence;
   const int row = work.first_row + offset;
-  return {sequence.batch, work.head, sequence.q_start + row, sequence.seq_q - row};
+  return {sequence.batch, work.head, sequence.q_start + row, sequence.seq_q - row,
+          evict_hint<Config>(false)};
 }
 
 }  // namespace fa::hopper

@@ -12,7 +12,11 @@ namespace fa::hopper {
 template <class Config, class Traits>
 class Producer {
   using Shared = Pipeline<Config, Traits>;
-  static constexpr bool kQHoldsItsSlot = !Config::q_in_registers && !Config::double_q;
+  // Q in shared memory holds its slot to the end of an item, so the next load is then urgent. But
+  // where L2 is short of room, fetching early pushes out more than it brings.
+  static constexpr bool kPrefetchesQ =
+      !Config::q_in_registers && !Config::double_q && !Config::l2_hints;
+  static_assert(!Config::draw_tickets || Config::persistent, "draw_tickets needs persistent");
 
  public:
   FA_DEVICE explicit Producer(const ForwardParams& params) : params_(params) {}
@@ -42,15 +46,19 @@ class Producer {
     queue_.push({});
   }
 
-  // Tickets get cheaper as they go. Dealing every other wave backwards gives all blocks the same
-  // total. What a ragged batch's tickets cost is anyone's guess, so they go to whoever is free.
+  // Drawn tickets go to whichever block is free. Each one that is finished leads to one draw, so
+  // the launch's last draw turns the counter back to zero.
   FA_DEVICE int next_ticket(int wave) const {
-    const int block = ptx::block_index(), blocks = ptx::block_count();
-    if constexpr (Traits::varlen) {
-      const bool asks = ptx::lane_index() == 0;
-      return blocks + ptx::uniform(asks ? ptx::atomic_add(params_.schedule.tickets_taken, 1) : 0);
+    const Schedule& schedule = params_.schedule;
+    const int blocks = ptx::block_count();
+    if ((Config::draw_tickets || Traits::varlen) && schedule.tickets_drawn) {
+      const bool draws = ptx::lane_index() == 0;
+      return blocks +
+             ptx::uniform(draws ? ptx::atomic_cycle(schedule.tickets_drawn, schedule.tickets - 1)
+                                : 0);
     }
-    return wave * blocks + (wave % 2 ? blocks - 1 - block : block);
+    // Each wave is dealt one block further on, or the same blocks would get all the low tiles.
+    return wave * blocks + (ptx::block_index() + wave) % blocks;
   }
 
   FA_DEVICE void load_values() {
@@ -69,9 +77,8 @@ class Producer {
     while (const Work work = queue_.wait_for_front().work) {
       FA_UNROLL for (int i = 0; i < Shared::kConsumers; i++) {
         if (i * kWarpgroupRows >= work.rows) break;
-        const RowRun rows = query_run(work, i * kWarpgroupRows);
-        // Q in shared memory holds its slot to the end of an item, so the load is then urgent.
-        if (kQHoldsItsSlot && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
+        const RowRun rows = query_run<Config>(work, i * kWarpgroupRows);
+        if (kPrefetchesQ && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
         load_tile(params_.q, rings[i], rows);
       }
       queue_.pop();
@@ -82,13 +89,24 @@ class Producer {
   template <class Ring>
   FA_DEVICE void load_blocks(const RowMap& map, Ring& ring, const Work& work) const {
     const int kv_head = work.kv_head<Traits>(params_.problem);
+    const int shared_keys = keys_shared_with_other_tiles(work);
     FA_NO_UNROLL for (int block = work.blocks.end - 1; block >= work.blocks.begin; block--) {
       if constexpr (Traits::page_rows == 0) {
-        load_tile(map, ring, key_run(work.sequence, kv_head, block * Config::B_c));
+        RowRun rows = key_run(work.sequence, kv_head, block * Config::B_c);
+        rows.evict = evict_hint<Config>(block * Config::B_c < shared_keys);
+        load_tile(map, ring, rows);
       } else {
         load_pages(map, ring, work.sequence, kv_head, block * Config::B_c);
       }
     }
+  }
+
+  // Only a head's bottom tile has keys to itself: those that the row above it cannot see.
+  FA_DEVICE int keys_shared_with_other_tiles(const Work& work) const {
+    const Sequence& sequence = work.sequence;
+    const bool is_bottom = work.first_row + work.rows >= sequence.seq_q;
+    if (!is_bottom || params_.problem.group > 1) return sequence.seq_k;
+    return Visibility<Traits>{params_.problem, sequence}.keys_of(work.first_row - 1).end;
   }
 
   // One lane for each box. It looks up its page while the slot is still busy.

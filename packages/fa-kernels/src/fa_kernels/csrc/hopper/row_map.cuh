@@ -24,6 +24,7 @@ namespace fa::hopper {
 // Rows first ... first + count - 1 of one head. A count outside 0 ... R is clamped.
 struct RowRun {
   int batch, head, first, count;
+  ptx::Evict evict = ptx::Evict::normally;
 };
 
 // Boxes are one swizzled panel wide. Columns past the head size are clipped as well. The
@@ -40,7 +41,7 @@ struct RowMap {
     const ptx::BoxCorner corner = corner_of<kBoxRows>(run);
     FA_NO_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
       ptx::tma_load(tile.panel(panel) + tile_row * kPanelRowBytes, map, in_panel(corner, panel),
-                    barrier);
+                    barrier, ptx::cache_policy(run.evict));
     }
   }
 
@@ -55,7 +56,8 @@ struct RowMap {
   // Writes one panel's worth of columns.
   template <int kBoxRows>
   FA_DEVICE void store(RowRun run, int panel, u32 source) const {
-    ptx::tma_store(map, in_panel(corner_of<kBoxRows>(run), panel), source);
+    ptx::tma_store(map, in_panel(corner_of<kBoxRows>(run), panel), source,
+                   ptx::cache_policy(run.evict));
   }
 
   template <int kBoxRows>

@@ -106,7 +106,8 @@ class Forward {
       if constexpr (kFirst) {
         softmax_[i].start(scores[i], weights.fragments[i]);
       } else {
-        softmax_[i].update(scores[i], weights.fragments[i], out_[i], masked);
+        softmax_[i].update(scores[i], weights.fragments[i], masked,
+                           [&](PerRow<float> factor) { out_[i].scale_rows(factor); });
       }
     }
   }

@@ -29,4 +29,7 @@ FA_DEVICE T atomic_add(T* address, T value) {
   return atomicAdd(address, value);
 }
 
+// Adds one, or goes from `last` back to zero. Returns the value from before.
+FA_DEVICE u32 atomic_cycle(u32* address, u32 last) { return atomicInc(address, last); }
+
 }  // namespace fa::ptx

@@ -28,4 +28,10 @@ T atomic_add(T* address, T value) {
   return before;
 }
 
+inline u32 atomic_cycle(u32* address, u32 last) {
+  const u32 before = load_global(address);
+  store_global(address, before >= last ? 0 : before + 1);
+  return before;
+}
+
 }  // namespace fa::ptx

@@ -43,7 +43,7 @@ class Consumer {
       process(ptx::uniform(queue_.front().steps));
       queue_.pop();
     }
-    wait_for_stages();
+    wait_for_stage();
   }
 
   // d = a b^T for this warpgroup's rows of a: S^T from K and Q, or dP^T from V and dO.
@@ -106,7 +106,7 @@ class Consumer {
       FA_UNROLL for (int first = 0; first < kPanelCols; first += kPartCols) {
         Accumulator<kPartCols> part;
         part.for_each([&](float& value, int r, int c) { value = dq.at(r, first / 4 + c); });
-        wait_for_stages();
+        wait_for_stage();
         Sums::for_each_vector(part, [&](const auto& vector, int offset) {
           ptx::store_shared(stage + offset * sizeof(float), vector);
         });
@@ -121,15 +121,13 @@ class Consumer {
   }
 
   FA_DEVICE void store_dv(const Accumulator<Shared::kValueCols>& dv) const {
-    output<Shared::kValueCols>(Shared::dv_stage(warp_))
-        .store(params_.d_v, key_run(queue_.front(), key_row()), dv);
+    store_key_rows(params_.d_v, dv);
   }
 
   FA_DEVICE void store_dk(Accumulator<Config::d_head>& dk) const {
     const float scale = params_.common.problem.scale;
     dk.scale_rows({scale, scale});
-    output<Config::d_head>(Shared::stage(warp_))
-        .store(params_.d_k, key_run(queue_.front(), key_row()), dk);
+    store_key_rows(params_.d_k, dk);
   }
 
   // All lanes must have read the step's notes.
@@ -143,11 +141,11 @@ class Consumer {
   typename Shared::VRing v_ring_ = Shared::v_ring();
 
  private:
-  // With two stages, dV and dK each follow a store from the other one.
   template <int kCols>
-  static FA_DEVICE auto output(u32 stage) {
+  FA_DEVICE void store_key_rows(const RowMap& map, const Accumulator<kCols>& rows) const {
     constexpr int kStageCols = kCols == 128 ? 128 : kPanelCols;
-    return OutputStage<Element, kStageCols, Config::dv_stage>{stage};
+    const OutputStage<Element, kStageCols> stage{Shared::stage(warp_)};
+    stage.store(map, key_run(queue_.front(), key_row()), rows);
   }
 
   const MappedParams& params_;

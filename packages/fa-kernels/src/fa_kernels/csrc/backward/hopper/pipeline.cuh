@@ -49,15 +49,11 @@ struct Pipeline {
   static constexpr int kControlBytes = 448;
 
  public:
-  // Each consumer warp sends its results to global memory through a stage, and dV perhaps through a
-  // second.
+  // Each consumer warp sends its results to global memory through a stage.
   static constexpr int kStageBytes = Config::d_head == 256 ? 2048 : 4096;
 
  private:
-  static constexpr int kDvStageBytes =
-      Config::dv_stage * SharedTile<kFragmentRows, kValueCols>::kBytes;
-  static constexpr int kWarpBytes = kStageBytes + kDvStageBytes;
-  static constexpr int kNotesOffset = kStageOffset + kConsumerWarps * kWarpBytes;
+  static constexpr int kNotesOffset = kStageOffset + kConsumerWarps * kStageBytes;
   static constexpr int kQueueOffset = kNotesOffset + StepRing::kBytes;
   static constexpr int kStepBarriers = kQueueOffset + Queue::kBytes;
   static constexpr int kKBarriers = kStepBarriers + StepRing::kBarrierBytes;
@@ -76,8 +72,7 @@ struct Pipeline {
   static FA_DEVICE DoTile d_o(int stage) { return {at(kDoOffset + stage * DoTile::kBytes)}; }
   static FA_DEVICE DsTile ds(int which) { return {at(kDsOffset + which * DsTile::kBytes)}; }
   static FA_DEVICE u32 ds_barrier() { return at(kDsBarrier); }
-  static FA_DEVICE u32 stage(int warp) { return at(kStageOffset + warp * kWarpBytes); }
-  static FA_DEVICE u32 dv_stage(int warp) { return stage(warp) + Config::dv_stage * kStageBytes; }
+  static FA_DEVICE u32 stage(int warp) { return at(kStageOffset + warp * kStageBytes); }
   static FA_DEVICE Queue queue() { return Queue{at(kQueueOffset)}; }
 
   // By one thread, before a block barrier.

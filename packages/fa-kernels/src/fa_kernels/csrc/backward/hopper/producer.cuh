@@ -31,7 +31,7 @@ class Producer {
       for_each_step([&](const Step& step, RowStats* stats, int left) {
         if constexpr (Config::late_clear) ptx::await_count(&stats->sums_state, kCleared);
         load_step(ring, step, stats);
-        if (left == min(queue_.front().steps, Config::lookahead)) push_next_block(back);
+        if (left == 1) push_next_block(back);
       });
       queue_.pop();
     }
