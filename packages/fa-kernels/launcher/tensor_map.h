@@ -13,8 +13,8 @@
 
 namespace fa {
 
-// How much a miss in L2 fetches from memory.
-constexpr CUtensorMapL2promotion kL2Promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+// How much a miss in L2 fetches from memory: one row of a box.
+constexpr CUtensorMapL2promotion kL2Promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
 // TMA makes dummy reads up to 128 KB past a map's base address, and no tensor promises that so much
 // is mapped. The anchor does. It is never freed: a captured graph may use it at any later time.

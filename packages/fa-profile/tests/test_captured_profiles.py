@@ -1,4 +1,4 @@
-"""Profiles of fixtures/limits.cu, captured on an H100 with ncu 2025.3."""
+"""Profiles of fixtures/limits.cu and of our own kernels, captured on an H100 with ncu 2025.3."""
 
 import pytest
 
@@ -17,6 +17,17 @@ def test_each_kernel_gets_the_limit_that_it_was_built_to_have(fixtures):
         ("fma_chain", Limit.OCCUPANCY),
     ]
     assert launches[0].launches == 2
+
+
+def test_step_1_is_bound_by_bank_conflicts_and_the_hopper_default_by_the_tensor_pipe(fixtures):
+    """From `fa-bench profile --version src_1,src_25`. Step 25 is the default at head size 128."""
+    launches = read_ncu_profile(fixtures / "attention.raw.csv").launches
+    limits = {
+        each.kernel_name.rpartition("_src_")[2]: diagnose(each).limit
+        for each in launches
+        if each.kernel_name.startswith("flash_forward_kernel")
+    }
+    assert limits == {"1": Limit.BANK_CONFLICTS, "25": Limit.TENSOR_PIPE}
 
 
 def test_the_driver_collected_every_metric(fixtures):

@@ -16,24 +16,25 @@ from fa_configs.portable import FlashForwardKernelConfig
 from fa_configs.traits import DENSE, Traits
 
 # By kind of call and tile width: a config that lacks only its dtype and d_head.
-_Table = dict[tuple[str, int], Callable[[DType, int], KernelConfig]]
+_Table = dict[tuple[str, int], Callable[..., KernelConfig]]
 
 _hopper = partial(HopperForwardKernelConfig, q_in_registers=False, draw_tickets=True)
 _hopper_decode = partial(HopperForwardKernelConfig, B_r=64, ping_pong=False, tma_store=False)
 
+# The winners of `fa-bench tune` on an H100. Masked calls add l2_hints.
 _HOPPER: _Table = {
-    ("dense", 64): partial(_hopper, B_r=192, B_c=128),
+    ("dense", 64): partial(_hopper, B_r=256, B_c=64, stages=4, double_q=True),
     ("dense", 128): partial(_hopper, B_r=192, B_c=64, stages=4),
-    ("dense", 192): partial(_hopper, B_r=128, B_c=96),
+    ("dense", 192): partial(_hopper, B_r=128, B_c=64, stages=3, q_in_registers=True),
     ("dense", 256): partial(_hopper, B_r=128, B_c=64),
-    ("masked", 64): partial(_hopper, B_r=192, B_c=128, l2_hints=True),
-    ("masked", 128): partial(_hopper, B_r=192, B_c=64, stages=4, l2_hints=True),
-    ("masked", 192): partial(_hopper, B_r=128, B_c=96, l2_hints=True),
-    ("masked", 256): partial(_hopper, B_r=128, B_c=64, l2_hints=True),
-    ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
+}
+_HOPPER |= {("masked", d): partial(_HOPPER["dense", d], l2_hints=True) for d in HEAD_TILES}
+# 64 KB or so on their way to each SM saturate the memory. With more, it slows down a little.
+_HOPPER |= {
+    ("decode", 64): partial(_hopper_decode, B_c=128, stages=2),
     ("decode", 128): partial(_hopper_decode, B_c=64, stages=2),
-    ("decode", 192): partial(_hopper_decode, B_c=64, stages=4),
-    ("decode", 256): partial(_hopper_decode, B_c=32, stages=6),
+    ("decode", 192): partial(_hopper_decode, B_c=32, stages=3),
+    ("decode", 256): partial(_hopper_decode, B_c=32, stages=2),
 }
 
 _portable = partial(

@@ -86,11 +86,10 @@ def test_atomics_and_streaming_stores(portable_target, run):
 
 
 def test_a_counter_cycles(portable_target, run):
-    left, out = run(
-        portable_target, "portable.cycling_tickets", ints(1) + 1, ints(THREADS), numbers=[99]
-    )
+    zeros = ints(1) + 1, ints(100) + 1
+    left, drawn = run(portable_target, "portable.cycling_tickets", *zeros, numbers=[99])
     assert left.item() == THREADS % 100
-    assert sorted(out.tolist()) == sorted((THREAD % 100).tolist())
+    assert drawn.tolist() == (THREAD % 100).bincount().tolist()
 
 
 def test_barriers_and_shared_words(portable_target, run):

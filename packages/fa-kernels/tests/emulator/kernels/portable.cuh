@@ -40,8 +40,10 @@ FA_DEVICE void tickets(const Params& p) {
   store_global_streaming(reinterpret_cast<Chunk*>(p.b) + ticket, {ticket, 1, 2, 3});
 }
 
+// b counts how often each ticket was drawn.
 FA_DEVICE void cycling_tickets(const Params& p) {
-  put(p.b, thread_index(), atomic_cycle(reinterpret_cast<u32*>(p.a), p.numbers[0]));
+  const u32 ticket = atomic_cycle(reinterpret_cast<u32*>(p.a), p.numbers[0]);
+  atomic_add(reinterpret_cast<int*>(p.b) + ticket, 1);
 }
 
 // The first half of the block hands values to the second, and then all swap with a neighbour lane.
