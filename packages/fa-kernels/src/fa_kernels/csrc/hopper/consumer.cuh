@@ -148,7 +148,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  // An item's first product overwrites the output, which saves clearing it.
+  // An item's first product overwrites the output, which saves clearing it. See also rescale().
   template <class Tile>
   FA_DEVICE void issue_pv(Tile values, int block) {
     if (owes_rescale_) [[unlikely]] {

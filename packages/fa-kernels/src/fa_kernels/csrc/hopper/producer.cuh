@@ -46,19 +46,20 @@ class Producer {
     queue_.push({});
   }
 
-  // Drawn tickets go to whichever block is free. Each one that is finished leads to one draw, so
-  // the launch's last draw turns the counter back to zero.
   FA_DEVICE int next_ticket(int wave) const {
-    const Schedule& schedule = params_.schedule;
+    constexpr bool kMayDraw = Config::draw_tickets || Traits::varlen;
     const int blocks = ptx::block_count();
-    if ((Config::draw_tickets || Traits::varlen) && schedule.tickets_drawn) {
-      const bool draws = ptx::lane_index() == 0;
-      return blocks +
-             ptx::uniform(draws ? ptx::atomic_cycle(schedule.tickets_drawn, schedule.tickets - 1)
-                                : 0);
-    }
+    if (kMayDraw && params_.schedule.tickets_drawn) return blocks + draw_ticket();
     // Each wave is dealt one block further on, or the same blocks would get all the low tiles.
     return wave * blocks + (ptx::block_index() + wave) % blocks;
+  }
+
+  // Every finished ticket leads to one draw, so the launch's last turns the counter back to zero.
+  FA_DEVICE int draw_ticket() const {
+    const Schedule& schedule = params_.schedule;
+    const int last = schedule.tickets - 1;
+    const bool draws = ptx::lane_index() == 0;
+    return ptx::uniform(draws ? ptx::atomic_cycle(schedule.tickets_drawn, last) : 0);
   }
 
   FA_DEVICE void load_values() {
