@@ -58,6 +58,9 @@ def log(monkeypatch):
             events.append("record")
             self.ms = 10 * events.count("replay")
 
+        def query(self):
+            return False
+
         def synchronize(self):
             events.append("wait")
 
@@ -104,6 +107,18 @@ def test_a_rested_sample_is_one_replay_after_a_rest_and_a_flush(log, fake_nvml):
     assert log == ["rest", "flush", "head start", "record", "replay", "record", "wait"]
     assert (sample.ms, sample.sm_clock_mhz, sample.throttle_reasons) == (10, 1980, ("power cap",))
     assert fake_nvml.settings == []
+
+
+def test_a_sample_that_the_host_was_late_for_is_taken_again(log, monkeypatch):
+    head_starts = []
+    monkeypatch.setattr(torch.cuda, "_sleep", head_starts.append)
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda _: len(head_starts) < 3)
+    with device.open_gpu() as gpu:
+        assert gpu.sample(lambda: log.append("replay"), Regime.RESTED).ms == 10
+        assert log.count("flush") == 3 and head_starts[0] < head_starts[1] < head_starts[2]
+        monkeypatch.setattr(torch.cuda.Event, "query", lambda _: True)
+        with pytest.raises(CommandError, match="cannot queue ahead"):
+            gpu.sample(lambda: None, Regime.RESTED)
 
 
 def test_a_sustained_sample_times_the_second_half_of_a_burst(log):

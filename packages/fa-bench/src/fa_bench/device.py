@@ -21,7 +21,8 @@ MARKER_KERNEL = "spin_kernel"
 REST_S = 0.015
 BURST_MS = 25  # a sustained sample runs this long untimed, then this long timed
 _FLUSH_BYTES = 256 << 20  # twice the largest L2 cache
-_HEAD_START_CYCLES = 400_000  # for the host to queue a replay before the clock starts
+_HEAD_START_CYCLES = 1_000_000  # for the host to queue a replay before the clock starts
+_MAX_HEAD_START_CYCLES = 1_000 * _HEAD_START_CYCLES
 
 Replay = Callable[[], None]
 
@@ -63,13 +64,7 @@ class Gpu:
         return graph.replay, results
 
     def sample(self, replay: Replay, regime: Regime) -> Sample:
-        if regime is Regime.RESTED:
-            time.sleep(REST_S)
-            self._flush.zero_()
-            milliseconds = self._time(replay, untimed=0, timed=1)
-        else:
-            count = math.ceil(BURST_MS / self._time(replay, untimed=0, timed=1))
-            milliseconds = self._time(replay, untimed=count, timed=count)
+        milliseconds = self._rested(replay) if regime is Regime.RESTED else self._sustained(replay)
         return Sample(milliseconds, self.monitor.sm_clock_mhz(), self.monitor.throttle_reasons())
 
     @contextmanager
@@ -88,16 +83,37 @@ class Gpu:
     def _flush(self) -> Tensor:
         return torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=self.device)
 
-    def _time(self, replay: Replay, untimed: int, timed: int) -> float:
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+    def _rested(self, replay: Replay) -> float:
+        """A sample whose clock starts before all is queued holds host time, and is taken again."""
+        head_start = _HEAD_START_CYCLES
+        while head_start <= _MAX_HEAD_START_CYCLES:
+            time.sleep(REST_S)
+            self._flush.zero_()
+            self._queue(replay, head_start, untimed=0, timed=1)
+            if not self._start.query():
+                return self._elapsed_ms()
+            self._end.synchronize()
+            head_start *= 4
+        raise CommandError("the host cannot queue ahead of the GPU; is CUDA_LAUNCH_BLOCKING set?")
+
+    def _sustained(self, replay: Replay) -> float:
+        self._queue(replay, _HEAD_START_CYCLES, untimed=0, timed=1)
+        count = math.ceil(BURST_MS / self._elapsed_ms())
+        self._queue(replay, _HEAD_START_CYCLES, untimed=count, timed=count)
+        return self._elapsed_ms() / count
+
+    def _queue(self, replay: Replay, head_start: int, untimed: int, timed: int) -> None:
+        torch.cuda._sleep(head_start)
         for _ in range(untimed):
             replay()
         self._start.record()
         for _ in range(timed):
             replay()
         self._end.record()
+
+    def _elapsed_ms(self) -> float:
         self._end.synchronize()
-        return float(self._start.elapsed_time(self._end)) / timed
+        return float(self._start.elapsed_time(self._end))
 
 
 def has_gpu() -> bool:

@@ -223,5 +223,5 @@ def test_step_25_draws_from_a_counter():
 
 def test_step_26_asks_for_early_eviction_and_prefetches_nothing():
     before, after = before_and_after(26)
-    assert "L2::evict_first" not in before.ptx and "L2::evict_first" in after.ptx
+    assert "L2::cache_hint" not in before.ptx and "L2::cache_hint" in after.ptx
     assert before.count("UTMAPF") > 0 == after.count("UTMAPF")

@@ -41,7 +41,7 @@ struct RowMap {
     const ptx::BoxCorner corner = corner_of<kBoxRows>(run);
     FA_NO_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
       ptx::tma_load(tile.panel(panel) + tile_row * kPanelRowBytes, map, in_panel(corner, panel),
-                    barrier, ptx::cache_policy(run.evict));
+                    barrier, run.evict);
     }
   }
 
@@ -56,8 +56,7 @@ struct RowMap {
   // Writes one panel's worth of columns.
   template <int kBoxRows>
   FA_DEVICE void store(RowRun run, int panel, u32 source) const {
-    ptx::tma_store(map, in_panel(corner_of<kBoxRows>(run), panel), source,
-                   ptx::cache_policy(run.evict));
+    ptx::tma_store(map, in_panel(corner_of<kBoxRows>(run), panel), source, run.evict);
   }
 
   template <int kBoxRows>

@@ -52,7 +52,8 @@ class Forward {
   using Softmax = OnlineSoftmax<Element, kKeys, kMode, Config::optimized_softmax>;
   using Scores = Accumulator<kKeys>[kFragments];
   using Weights = InRegisters<Element, kFragments, kKeys>;
-  using KeyLoads = LoadPlan<Config::K_mma_load_K_tiles, Config::mma_double_buffer_loads, kCrowded>;
+  template <bool kFenced>
+  using KeyLoads = LoadPlan<Config::K_mma_load_K_tiles, Config::mma_double_buffer_loads, kFenced>;
   using ValueLoads =
       LoadPlan<Config::V_mma_load_K_tiles, Config::mma_double_buffer_loads, kCrowded>;
 
@@ -88,11 +89,13 @@ class Forward {
   FA_DEVICE void score(Scores& scores) {
     const RowsOf<typename Tiles::QTile> queries{own_q_};
     const RowsOf<typename Tiles::KTile> keys{tiles_.k};
+    // Only the first block spills without a fence here, and the others are faster without.
+    using Loads = KeyLoads<kCrowded && kFirst>;
     if constexpr (kResidentQ) {
       if (kFirst) q_.fill(queries);
-      multiply<Element, KeyLoads>(scores, q_, keys);
+      multiply<Element, Loads>(scores, q_, keys);
     } else {
-      multiply<Element, KeyLoads>(scores, queries, keys);
+      multiply<Element, Loads>(scores, queries, keys);
     }
   }
 

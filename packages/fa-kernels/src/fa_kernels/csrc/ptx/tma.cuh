@@ -16,15 +16,9 @@ struct BoxCorner {
   int at[4];
 };
 
-// When L2 gives up the lines of a copy. It changes no result.
+// When L2 gives up the lines of a copy. It changes no result. `normally` passes no policy at all:
+// copies with evict_normal measured slower than those with none.
 enum class Evict { normally, first };
-
-FA_DEVICE u64 cache_policy(Evict evict) {
-  u64 normally, first;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normally));
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  return evict == Evict::first ? first : normally;
-}
 
 FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -32,13 +26,22 @@ FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
 
 // Counts the whole box's bytes on `barrier` as they land.
 FA_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier,
-                        u64 policy = cache_policy(Evict::normally)) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
-      "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]),
-      "r"(barrier), "l"(policy)
-      : "memory");
+                        Evict evict = Evict::normally) {
+  const auto [x, y, z, w] = corner.at;
+  if (evict == Evict::first) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }" ::"r"(destination),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+        : "memory");
+  }
 }
 
 // Brings a box as far as L2.
@@ -49,13 +52,22 @@ FA_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner corner) {
 }
 
 FA_DEVICE void tma_store(const TensorMap& map, BoxCorner corner, u32 source,
-                         u64 policy = cache_policy(Evict::normally)) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
-      "[%0, {%1, %2, %3, %4}], [%5], %6;" ::"l"(&map),
-      "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), "r"(source),
-      "l"(policy)
-      : "memory");
+                         Evict evict = Evict::normally) {
+  const auto [x, y, z, w] = corner.at;
+  if (evict == Evict::first) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
+        "[%0, {%1, %2, %3, %4}], [%5], policy; }" ::"l"(&map),
+        "r"(x), "r"(y), "r"(z), "r"(w), "r"(source)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
+        "[%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+        "r"(x), "r"(y), "r"(z), "r"(w), "r"(source)
+        : "memory");
+  }
 }
 
 // Closes a group of this thread's stores.

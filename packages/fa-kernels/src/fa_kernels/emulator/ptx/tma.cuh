@@ -15,18 +15,16 @@ struct BoxCorner {
 
 enum class Evict { normally, first };
 
-inline u64 cache_policy(Evict evict) { return u64(evict); }
-
 inline void tma_prefetch_map(const TensorMap&) { emulator::require_hopper("prefetch.tensormap"); }
 
 inline void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier,
-                     u64 /* policy */ = 0) {
+                     Evict = Evict::normally) {
   emulator::tma_load(destination, &map, corner.at, barrier);
 }
 
 inline void tma_prefetch(const TensorMap& map, BoxCorner) { emulator::tma_check_map(&map); }
 
-inline void tma_store(const TensorMap& map, BoxCorner corner, u32 source, u64 /* policy */ = 0) {
+inline void tma_store(const TensorMap& map, BoxCorner corner, u32 source, Evict = Evict::normally) {
   emulator::tma_store(&map, corner.at, source);
 }
 
