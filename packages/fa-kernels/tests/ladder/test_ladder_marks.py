@@ -207,7 +207,7 @@ def test_step_22_usually_rescales_nothing():
 
 def test_step_23_usually_takes_no_maximum():
     before, after = before_and_after(23)
-    assert before.usual_path_count("FMNMX") >= 62 and after.usual_path_count("FMNMX") == 0
+    assert before.usual_path_count("FMNMX") >= 63 and after.usual_path_count("FMNMX") == 0
 
 
 def test_step_24_shares_the_registers_among_three_consumers():

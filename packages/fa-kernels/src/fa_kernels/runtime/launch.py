@@ -85,12 +85,10 @@ class Launch:
 
     def pointer_slots(self) -> list[tuple[int, int]]:
         """The byte offset in `params` of each pointer, with its tensor's index."""
-        offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
-        return [(offsets[path], tensor) for path, tensor in self.pointers.items()]
+        return [(self._pointer_offset(path), tensor) for path, tensor in self.pointers.items()]
 
     def counter_offset(self) -> int | None:
-        offsets = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
-        return None if self.counter is None else offsets[self.counter]
+        return None if self.counter is None else self._pointer_offset(self.counter)
 
     def anchored_params(self, anchor: int, encode: Callable[[TensorMapSpec], bytes]) -> bytes:
         """`params` for a device with this anchor. They lack only the tensors' addresses."""
@@ -99,10 +97,12 @@ class Launch:
         for path, spec in self.tensor_maps.items():
             encoded = encode(spec)
             params[maps[path] : maps[path] + len(encoded)] = encoded
-        pointers = _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))
         for path in self.from_anchor:
-            ctypes.c_uint64.from_buffer(params, pointers[path]).value -= anchor
+            ctypes.c_uint64.from_buffer(params, self._pointer_offset(path)).value -= anchor
         return bytes(params)
+
+    def _pointer_offset(self, path: str) -> int:
+        return _offsets(type(self.params), ctypes.sizeof(ctypes.c_void_p))[path]
 
 
 @functools.cache  # a growing KV cache plans anew at every step
