@@ -12,6 +12,7 @@ from fa_bench.commands import time
 from fa_bench.goals import EXPERIMENTS, all_goals
 from fa_bench.results import Measurement, Role, Sample
 from fa_configs import DType
+from fa_configs.steps import STEPS
 
 
 @pytest.fixture
@@ -63,9 +64,10 @@ def test_every_goal_finds_its_races(bench, clock, tmp_path):
 
 
 def test_a_step_counts_with_its_fastest_config(bench, clock, monkeypatch):
-    steps = "--version src_1,src_2,src_7,src_15,src_26 --times-only"
+    last = STEPS[-1].name
+    steps = f"--version src_1,src_2,src_7,src_15,{last} --times-only"
     monkeypatch.setitem(EXPERIMENTS, "ladder", f"{EXPERIMENTS['ladder']} {steps}")
-    speeds = {"src_1": 50, "src_2": 190, "src_7": 89, "src_15": 101, "src_26": 210}
+    speeds = {"src_1": 50, "src_2": 190, "src_7": 89, "src_15": 101, last: 210}
 
     def tflops(who, _):
         step, _, other_config = who.name.partition(" ")

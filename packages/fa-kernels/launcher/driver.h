@@ -54,7 +54,7 @@ class Driver {
   FA_DRIVER_FUNCTION(cuModuleGetFunction);
   FA_DRIVER_FUNCTION(cuFuncSetAttribute);
   FA_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
-  FA_DRIVER_FUNCTION(cuLaunchKernel);
+  FA_DRIVER_FUNCTION(cuLaunchKernelEx);
 
  private:
   static void* open(const std::string& library) {

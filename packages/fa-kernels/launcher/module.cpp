@@ -23,12 +23,13 @@ namespace fa {
 // Immutable once built, and each call works on its own copy of the params: any thread may call it.
 class PreparedLaunch {
  public:
-  PreparedLaunch(const Kernel& kernel, unsigned blocks, const std::string& params,
-                 const std::vector<std::pair<size_t, size_t>>& pointers,
+  PreparedLaunch(const Kernel& kernel, unsigned blocks, unsigned cluster_size,
+                 const std::string& params, const std::vector<std::pair<size_t, size_t>>& pointers,
                  std::optional<size_t> counter_offset, std::shared_ptr<Counters> counters,
                  py::object current_stream)
       : kernel_(kernel),
         blocks_(blocks),
+        cluster_size_(cluster_size),
         params_(params),
         counter_offset_(counter_offset),
         counters_(std::move(counters)),
@@ -61,14 +62,25 @@ class PreparedLaunch {
     }
 
     py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
-    void* arguments[] = {params};
-    driver.check(driver.cuLaunchKernel(kernel_.function, blocks_, 1, 1, kernel_.threads, 1, 1,
-                                       kernel_.shared_bytes, stream, arguments, nullptr),
-                 "Launching ", kernel_.symbol);
+    driver.check(launch(params, stream), "Launching ", kernel_.symbol);
   }
 
  private:
   static constexpr size_t kMaxParamsBytes = 4096;
+
+  CUresult launch(void* params, CUstream stream) const {
+    CUlaunchAttribute cluster{CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+    cluster.value.clusterDim = {cluster_size_, 1, 1};
+    CUlaunchConfig config{};
+    config.gridDimX = blocks_;
+    config.blockDimX = kernel_.threads;
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+    config.sharedMemBytes = kernel_.shared_bytes;
+    config.hStream = stream;
+    config.attrs = &cluster;
+    config.numAttrs = cluster_size_ > 1;  // GPUs before sm_90 have no clusters
+    return kernel_.device.driver.cuLaunchKernelEx(&config, kernel_.function, &params, nullptr);
+  }
 
   uintptr_t address_of(const py::args& tensors, size_t index) const {
     if (index >= tensors.size()) {
@@ -86,7 +98,7 @@ class PreparedLaunch {
   }
 
   Kernel kernel_;
-  unsigned blocks_;
+  unsigned blocks_, cluster_size_;
   std::string params_;
   std::map<size_t, std::vector<size_t>> offsets_by_tensor_;  // where in the params each one goes
   std::optional<size_t> counter_offset_;
@@ -126,7 +138,7 @@ PYBIND11_MODULE(_launcher, module) {
       .def(py::init<const Device&, const std::string&, const std::string&, int, int>());
 
   py::class_<PreparedLaunch>(module, "PreparedLaunch")
-      .def(py::init<const Kernel&, unsigned, const std::string&,
+      .def(py::init<const Kernel&, unsigned, unsigned, const std::string&,
                     const std::vector<std::pair<size_t, size_t>>&, std::optional<size_t>,
                     std::shared_ptr<Counters>, py::object>())
       .def("__call__", &PreparedLaunch::operator());

@@ -20,7 +20,7 @@ def test_each_kernel_gets_the_limit_that_it_was_built_to_have(fixtures):
 
 
 def test_step_1_is_bound_by_bank_conflicts_and_the_hopper_default_by_the_tensor_pipe(fixtures):
-    """From `fa-bench profile --version src_1,src_25`. Step 25 is the default at head size 128."""
+    """From `fa-bench profile --version src_1,src_25`. Step 25 has the default tiles."""
     launches = read_ncu_profile(fixtures / "attention.raw.csv").launches
     limits = {
         each.kernel_name.rpartition("_src_")[2]: diagnose(each).limit

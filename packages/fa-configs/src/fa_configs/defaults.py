@@ -19,14 +19,15 @@ from fa_configs.traits import DENSE, Traits
 _Table = dict[tuple[str, int], Callable[..., KernelConfig]]
 
 _hopper = partial(HopperForwardKernelConfig, q_in_registers=False, draw_tickets=True)
+_multicast = partial(_hopper, multicast=True)
 _hopper_decode = partial(HopperForwardKernelConfig, B_r=64, ping_pong=False, tma_store=False)
 
 # The winners of `fa-bench tune` on an H100. Masked calls add l2_hints.
 _HOPPER: _Table = {
     ("dense", 64): partial(_hopper, B_r=256, B_c=64, stages=4, double_q=True),
-    ("dense", 128): partial(_hopper, B_r=192, B_c=64, stages=4),
-    ("dense", 192): partial(_hopper, B_r=128, B_c=64, stages=3, q_in_registers=True),
-    ("dense", 256): partial(_hopper, B_r=128, B_c=64),
+    ("dense", 128): partial(_multicast, B_r=192, B_c=64, stages=4),
+    ("dense", 192): partial(_multicast, B_r=128, B_c=64, stages=3, q_in_registers=True),
+    ("dense", 256): partial(_multicast, B_r=128, B_c=64),
 }
 _HOPPER |= {("masked", d): partial(_HOPPER["dense", d], l2_hints=True) for d in HEAD_TILES}
 # 64 KB or so on their way to each SM saturate the memory. With more, it slows down a little.

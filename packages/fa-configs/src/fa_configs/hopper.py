@@ -34,6 +34,7 @@ class HopperForwardKernelConfig(KernelConfig):
     double_q: bool = False  # a second Q buffer, so the next tile of queries loads early
     draw_tickets: bool = False  # a free block draws its next tile from a shared counter
     l2_hints: bool = False  # rows that only one tile touches leave L2 first
+    multicast: bool = False  # two blocks that walk the same keys share one read of them
 
     @property
     def threads(self) -> int:

@@ -94,6 +94,7 @@ def get_hopper_search_configs() -> list[HopperForwardKernelConfig]:
                 double_q=double_q,
                 draw_tickets=True,
                 l2_hints=l2_hints,
+                multicast=d_head > 64,  # at 64 the exponentials bind, not the power limit
             )
         )
     ]

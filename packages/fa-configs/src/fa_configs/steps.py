@@ -111,6 +111,7 @@ def _build_ladder() -> tuple[Step, ...]:
     )
     add("Tiles drawn from a shared counter", draw_tickets=True)
     add("L2 eviction hints", l2_hints=True)
+    add("K and V multicast to a cluster of two blocks", multicast=True)
     return tuple(steps)
 
 

@@ -104,6 +104,26 @@ def test_tickets_are_drawn_only_where_dealing_them_would_be_uneven(batch, length
     assert [launch.counter is not None for launch in launches] == [draws]
 
 
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "options", "cluster_size"),
+    [
+        (4096, 16, {}, 2),
+        (2048, 16, {}, 1),  # one of 11 tiles would have no partner
+        (2048, 4, {}, 2),
+        (4096, 16, {"causal": True}, 1),
+        (4096, 4, {"causal": True}, 2),
+        (512, 4, {}, 1),
+        (4096, 4, {"window_size": (100, 0)}, 1),
+    ],
+)
+def test_clusters_need_many_keys_in_common(length, kv_heads, options, cluster_size):
+    q, kv = (empty(1, 1, heads, 128).expand(8, length, -1, -1) for heads in (16, kv_heads))
+    with planned() as launches:
+        fa_kernels.flash_attn_func(q, kv, kv, **options)
+    assert [launch.cluster_size for launch in launches] == [cluster_size]
+    assert launches[0].params.schedule.tickets % cluster_size == 0
+
+
 def test_a_backward_config_chooses_only_the_backward_kernel():
     config = default_backward_config("sm_80", DType.BF16, 64)
     q = empty(1, 9, 2, 64).requires_grad_()

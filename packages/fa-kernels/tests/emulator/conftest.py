@@ -49,7 +49,7 @@ def source_of(name):
     return KernelSource(f"test_{name}", text, THREADS, SHARED_BYTES), cases
 
 
-def _launch(path, *tensors, numbers=(), blocks=1, **row_maps):
+def _launch(path, *tensors, numbers=(), blocks=1, cluster_size=1, **row_maps):
     name, case = path.split(".")
     source, cases = source_of(name)
     params = Params(which=cases.index(case), numbers=tuple(numbers))
@@ -58,7 +58,9 @@ def _launch(path, *tensors, numbers=(), blocks=1, **row_maps):
     for field, (index, spec, strides_bytes) in row_maps.items():
         setattr(params, field, RowMap((), 0, *strides_bytes))
         maps[f"{field}.map"], origins[f"{field}.origin"] = spec, index
-    launch = Launch(source, blocks, params, pointers | origins, maps, from_anchor=origins)
+    launch = Launch(
+        source, blocks, params, pointers | origins, maps, origins, cluster_size=cluster_size
+    )
     backend_for(tensors[0].device).prepare(launch)(*tensors)
 
 

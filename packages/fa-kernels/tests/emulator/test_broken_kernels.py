@@ -88,6 +88,22 @@ HOPPER = {
     "key mask": NO_KEY_MASK,
 }
 
+CLUSTER = {
+    "wait for the partner's room": Damage(
+        "hopper/cluster.cuh", "ptx::mbarrier_wait(room, lap);", {"missing wait", "race"}
+    ),
+    "report of room": Damage(
+        "hopper/cluster.cuh", "ptx::mbarrier_arrive_in_partner(room);", {"deadlock"}
+    ),
+    "wait for the ticket": Damage(
+        "hopper/cluster.cuh", "ptx::mbarrier_wait(ticket_full(), lap);", {"race", "missing wait"}
+    ),
+    "cluster barrier": Damage("hopper/forward.cuh", "ptx::sync_cluster();", {"race"}),
+    "rank taken out of descriptors": Damage(
+        "hopper/cluster.cuh", " % (1 << 24)", {WRONG, "race", "missing wait", "out of bounds"}, ""
+    ),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class LabelledBackend(EmulatorBackend):
@@ -109,8 +125,22 @@ def inputs():
     return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
 
 
-def outcome(arch, seed, inputs, label):
-    backend = LabelledBackend(arch, sm_count=1, label=label)
+@pytest.fixture(scope="module")
+def shared_inputs():
+    """Enough keys to be shared, and enough pairs of heads for their tickets to be drawn."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 20, 20, 128), (1, 1030, 1, 128), (1, 1030, 1, 128)]
+    return [torch.randn(shape, generator=generator).bfloat16() for shape in shapes]
+
+
+def apply(damage, folder):
+    path = folder / damage.file
+    assert damage.text in path.read_text(), "the kernel has changed: name the new text here"
+    path.write_text(path.read_text().replace(damage.text, damage.replacement))
+
+
+def outcome(arch, seed, inputs, label, sm_count=1):
+    backend = LabelledBackend(arch, sm_count, label)
     try:
         with fa_kernels.emulate(arch, seed=seed), cpu_backend(backend):
             out = fa_kernels.flash_attn_func(*inputs)
@@ -137,15 +167,23 @@ def test_an_intact_copy_passes_with_every_seed(source_copy, inputs, arch):
 )
 def test_a_kernel_fails_with_every_seed_without_its(source_copy, inputs, arch, name):
     damage = (PORTABLE if arch == "sm_80" else HOPPER)[name]
-    path = source_copy / damage.file
-    assert damage.text in path.read_text(), "the kernel has changed: name the new text here"
-    path.write_text(path.read_text().replace(damage.text, damage.replacement))
+    apply(damage, source_copy)
     assert {outcome(arch, seed, inputs, name) for seed in SEEDS} <= damage.outcomes
 
 
+def test_an_intact_cluster_passes_with_every_seed(source_copy, shared_inputs):
+    assert {outcome("sm_90a", seed, shared_inputs, "intact", 2) for seed in SEEDS} == {"correct"}
+
+
+@pytest.mark.parametrize("name", CLUSTER)
+def test_a_cluster_fails_with_every_seed_without_its(source_copy, shared_inputs, name):
+    apply(CLUSTER[name], source_copy)
+    outcomes = {outcome("sm_90a", seed, shared_inputs, name, 2) for seed in SEEDS}
+    assert outcomes <= CLUSTER[name].outcomes
+
+
 def test_a_kernel_must_leave_its_counter_at_zero(source_copy, inputs):
-    path = source_copy / "hopper/producer.cuh"
-    path.write_text(path.read_text().replace("schedule.tickets - 1", "schedule.tickets"))
+    apply(Damage("hopper/producer.cuh", "kClusterSize - 1;", set(), "kClusterSize;"), source_copy)
     backend = LabelledBackend("sm_90a", sm_count=1, label="no reset")
     with fa_kernels.emulate(), cpu_backend(backend), pytest.raises(RuntimeError, match="left its"):
         fa_kernels.flash_attn_func(*inputs, causal=True)

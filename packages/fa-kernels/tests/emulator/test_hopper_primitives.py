@@ -53,6 +53,12 @@ def test_bulk_loads_and_sums(hopper_target, run, whole_numbers):
     assert torch.equal(out, b + 5 * a * (torch.arange(200) < 132))
 
 
+def test_partners_exchange_words(hopper_target, run):
+    words, out = torch.arange(10, 16).int(), torch.zeros(6, 4).int()
+    _, out = run(hopper_target, "hopper.exchange", words, out, blocks=6, cluster_size=2)
+    assert out.tolist() == [[10 + (block ^ 1), 2, block % 2, block % 2] for block in range(6)]
+
+
 BOXES = [  # the element, the swizzle, and the box's columns and rows
     ("bf16", 128, (64, 16)),
     ("fp32", 128, (32, 8)),
@@ -84,6 +90,16 @@ def test_tma_loads_fill_with_zeros(hopper_target, run, row_map, element, swizzle
     image = torch.ones(len(index), dtype=tensor.dtype)
     _, image = run(hopper_target, "hopper.box_load", tensor, image, numbers=numbers, load_map=spec)
     assert torch.equal(image, swizzled(tensor.flatten()[index] * (index >= 0), swizzle))
+
+
+@pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END], ids=str)
+def test_a_multicast_fills_both_blocks(hopper_target, run, row_map, corner):
+    tensor, spec, index, numbers = box_problem(row_map, *BOXES[0], corner)
+    images = torch.ones(2, len(index), dtype=tensor.dtype)
+    options = {"numbers": numbers, "load_map": spec, "blocks": 2, "cluster_size": 2}
+    _, images = run(hopper_target, "hopper.box_multicast", tensor, images, **options)
+    image = swizzled(tensor.flatten()[index] * (index >= 0), 128)
+    assert torch.equal(images, image.expand(2, -1))
 
 
 @pytest.mark.parametrize("corner", [INSIDE, PAST_THE_END], ids=str)

@@ -45,11 +45,11 @@ MODELS = {
 class Models:
     """The same weights three times: with our attention, and eager in bfloat16 and in float32."""
 
-    def __init__(self, kind, device, auto="AutoModelForCausalLM", **settings):
+    def __init__(self, kind, device, auto="AutoModelForCausalLM", full_size=False, **settings):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **(TINY | MODELS.get(kind, {}) | settings))
         # Each device draws other numbers. Tiny models are drawn on the CPU, to be the same on all.
-        with torch.device(device if "hidden_size" in settings else "cpu"):
+        with torch.device(device if full_size else "cpu"):
             self.ours = getattr(transformers, auto).from_config(
                 config, dtype=torch.bfloat16, attn_implementation=fa_kernels.register_transformers()
             )

@@ -25,7 +25,7 @@ KINDS = [pytest.param(kind, marks=pytest.mark.xdist_group(kind)) for kind in SIZ
 
 def full_size(models, kind):
     common = {"intermediate_size": 14336, "max_position_embeddings": 4096}
-    return models(kind, initializer_range=0.02, **common, **SIZES[kind])
+    return models(kind, full_size=True, initializer_range=0.02, **common, **SIZES[kind])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

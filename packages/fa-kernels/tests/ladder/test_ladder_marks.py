@@ -225,3 +225,8 @@ def test_step_26_asks_for_early_eviction_and_prefetches_nothing():
     before, after = before_and_after(26)
     assert "L2::cache_hint" not in before.ptx and "L2::cache_hint" in after.ptx
     assert before.count("UTMAPF") > 0 == after.count("UTMAPF")
+
+
+def test_step_27_multicasts():
+    before, after = before_and_after(27)
+    assert "multicast::cluster" not in before.ptx and "multicast::cluster" in after.ptx

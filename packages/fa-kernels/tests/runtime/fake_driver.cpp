@@ -14,7 +14,7 @@ struct EncodedMap {
 };
 
 struct LaunchRecord {
-  uint64_t count, device, blocks, threads, shared_bytes, stream;
+  uint64_t count, device, blocks, threads, shared_bytes, stream, cluster_size;
   char params[256];
 };
 
@@ -172,14 +172,21 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType element, c
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned, unsigned, unsigned threads,
-                        unsigned, unsigned, unsigned shared_bytes, CUstream stream,
-                        void** arguments, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments,
+                          void**) {
   const Function& function = *reinterpret_cast<Function*>(handle);
   if (function.context != current()) return CUDA_ERROR_INVALID_HANDLE;
+  const unsigned blocks = config->gridDimX * config->gridDimY * config->gridDimZ;
+  const unsigned threads = config->blockDimX * config->blockDimY * config->blockDimZ;
+  const unsigned shared_bytes = config->sharedMemBytes;
   if (blocks == 0 || shared_bytes > function.max_shared_bytes) return CUDA_ERROR_INVALID_VALUE;
-  last = {last.count + 1, uint64_t(current_device()),        blocks, threads,
-          shared_bytes,   reinterpret_cast<uint64_t>(stream)};
+  const bool has_clusters =
+      config->numAttrs == 1 && config->attrs->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  const unsigned cluster_size = has_clusters ? config->attrs->value.clusterDim.x : 0;
+  last = {last.count + 1, uint64_t(current_device()),
+          blocks,         threads,
+          shared_bytes,   reinterpret_cast<uint64_t>(config->hStream),
+          cluster_size};
   std::memcpy(last.params, arguments[0], sizeof(last.params));
   return CUresult(launch_result);
 }

@@ -47,7 +47,7 @@ class LaunchRecord(ctypes.Structure):
     _fields_ = [
         *(
             (name, c_uint64)
-            for name in ("count", "device", "blocks", "threads", "shared", "stream")
+            for name in ("count", "device", "blocks", "threads", "shared", "stream", "cluster")
         ),
         ("params", Params),
     ]
@@ -93,10 +93,12 @@ def driver(library, monkeypatch):
 
 @pytest.fixture
 def prepare(library, driver):
-    def prepare(device=0, blocks=5):
+    def prepare(device=0, blocks=5, **options):
         params = Params(rows=Rows(count=7, data=-64))
         pointers = {"origin": 0, "out": 1, "rows.data": 0}
-        launch = Launch(SOURCE, blocks, params, pointers, {"map": SPEC}, from_anchor=["origin"])
+        launch = Launch(
+            SOURCE, blocks, params, pointers, {"map": SPEC}, from_anchor=["origin"], **options
+        )
         return CudaBackend(device, library).prepare(launch)
 
     return prepare
@@ -129,6 +131,14 @@ def test_each_call_gets_its_own_addresses(prepare, driver, tensors):
         assert (last.params.rows.count, last.params.rows.data) == (7, first.data_ptr() - 64)
         anchor = EncodedMap.from_buffer(last.params.map).address
         assert (anchor + last.params.origin) % 2**64 == first.data_ptr()
+
+
+def test_only_a_launch_in_clusters_mentions_them(prepare, driver, tensors):
+    for cluster_size, attribute in [(2, 2), (1, 0)]:
+        prepare(blocks=6, cluster_size=cluster_size)(*tensors)
+        assert (driver.last.blocks, driver.last.cluster) == (6, attribute)
+    with pytest.raises(ValueError, match="divide 5 blocks"):
+        prepare(blocks=5, cluster_size=2)
 
 
 def test_a_tensor_map_starts_at_the_anchor(prepare, driver, tensors):

@@ -43,6 +43,7 @@ class MachineLaunch(ctypes.Structure):
         ("params_bytes", c_int),
         ("region_count", c_int),
         ("blocks", c_int),
+        ("cluster_size", c_int),
         ("sm_count", c_int),
         ("is_hopper", c_int),
         ("shared_wavefronts", c_uint64),

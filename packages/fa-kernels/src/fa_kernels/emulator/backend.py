@@ -84,6 +84,8 @@ class EmulatorBackend:
                 f"{source.symbol} needs {source.shared_bytes} bytes of shared memory, and "
                 f"{self.name} has {self.max_shared_bytes}. Choose smaller tiles."
             )
+        if launch.cluster_size > self.sm_count:
+            raise ValueError(f"{source.symbol} runs in clusters, so sm_count must be at least 2.")
         return _EmulatedLaunch(self, launch)
 
 
@@ -116,6 +118,7 @@ class _EmulatedLaunch:
             regions=(Region * len(tensors))(*map(region_of, tensors)),
             region_count=len(tensors),
             blocks=self._launch.blocks,
+            cluster_size=self._launch.cluster_size,
             sm_count=self._backend.sm_count,
             is_hopper=self._backend.arch == HOPPER,
             seed=emulation.seed << 32 | emulation.launches,

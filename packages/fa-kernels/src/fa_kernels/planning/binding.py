@@ -30,10 +30,11 @@ class Binding:
         self._maps: dict[str, TensorMapSpec] = {}
         self._from_anchor: list[str] = []
 
-    def launch(self, source: KernelSource, blocks: int, counter: str | None = None) -> Launch:
-        return Launch(
-            source, blocks, self._params, self._pointers, self._maps, self._from_anchor, counter
-        )
+    def launch(
+        self, source: KernelSource, blocks: int, counter: str | None = None, cluster_size: int = 1
+    ) -> Launch:
+        arguments = self._params, self._pointers, self._maps, self._from_anchor
+        return Launch(source, blocks, *arguments, counter, cluster_size)
 
     def pointer(self, path: str, name: str) -> None:
         if name in self._call.tensors:

@@ -12,7 +12,12 @@ from fa_kernels.planning.call import Call
 from fa_kernels.planning.checks import check_call, check_index
 from fa_kernels.planning.params import TABLES
 from fa_kernels.planning.plan import Target
-from fa_kernels.planning.schedule import draws_tickets, is_persistent, make_schedule
+from fa_kernels.planning.schedule import (
+    choose_cluster_size,
+    draws_tickets,
+    is_persistent,
+    make_schedule,
+)
 from fa_kernels.planning.selection import select_forward
 from fa_kernels.planning.sources import FORWARD_PARAMS, source_for
 from fa_kernels.planning.splits import choose_splits
@@ -73,7 +78,8 @@ def _attention_launch(
     config, traits = kernel.config, kernel.traits
     q = "rotated_q" if "rotated_q" in call.tensors else "q"
     o, lse = ("partial_o", "partial_lse") if traits.split_kv else ("o", "lse")
-    schedule = make_schedule(call, kernel, target.sm_count, splits)
+    cluster_size = choose_cluster_size(call, kernel, target.sm_count)
+    schedule = make_schedule(call, kernel, target.sm_count, splits, cluster_size)
 
     binding = Binding(call, FORWARD_PARAMS[config.FAMILY](schedule=schedule))
     binding.problem(q=q, o=o, lse=lse)
@@ -84,6 +90,7 @@ def _attention_launch(
             binding.row_map("q", q, WARPGROUP_ROWS)
         if config.tma_store:
             binding.row_map("o", o, WARP_ROWS)
-    blocks = min(schedule.tickets, target.sm_count) if is_persistent(config) else schedule.tickets
-    draws = draws_tickets(kernel, schedule, target.sm_count)
-    return binding.launch(source_for(kernel), blocks, "schedule.tickets_drawn" if draws else None)
+    resident = target.sm_count // cluster_size * cluster_size
+    blocks = min(schedule.tickets, resident) if is_persistent(config) else schedule.tickets
+    counter = "schedule.tickets_drawn" if draws_tickets(kernel, schedule, resident) else None
+    return binding.launch(source_for(kernel), blocks, counter, cluster_size)

@@ -36,6 +36,7 @@ class PreparedLaunch:
         self,
         kernel: Kernel,
         blocks: int,
+        cluster_size: int,
         params: bytes,
         pointers: Sequence[tuple[int, int]],
         counter_offset: int | None,

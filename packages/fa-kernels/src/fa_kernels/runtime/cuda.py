@@ -44,6 +44,7 @@ class CudaBackend:
         return self._launcher.PreparedLaunch(
             self._load(launch.source),
             launch.blocks,
+            launch.cluster_size,
             launch.anchored_params(self._anchor.address, self._anchor.encode_tensor_map),
             launch.pointer_slots(),
             launch.counter_offset(),

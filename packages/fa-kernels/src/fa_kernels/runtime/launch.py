@@ -68,7 +68,8 @@ class Launch:
     also in `from_anchor` count from the base of the `tensor_maps`, not from address 0.
 
     `counter` names a field that gets the address of a 32-bit zero which no other running kernel
-    uses. The kernel must leave it at zero. A launch of no blocks does nothing.
+    uses. The kernel must leave it at zero. A launch of no blocks does nothing. With a
+    `cluster_size` of 2, blocks 2n and 2n + 1 are partners (sm_90).
     """
 
     source: KernelSource
@@ -78,10 +79,16 @@ class Launch:
     tensor_maps: Mapping[str, TensorMapSpec] = dataclasses.field(default_factory=dict)
     from_anchor: Collection[str] = ()
     counter: str | None = None
+    cluster_size: int = 1
 
     def __post_init__(self) -> None:
         if not 0 <= self.blocks < 2**31:
             raise ValueError(f"A launch has at most 2^31 - 1 blocks; got {self.blocks}")
+        if self.cluster_size not in (1, 2) or self.blocks % self.cluster_size:
+            raise ValueError(
+                f"cluster_size must be 1 or 2 and divide {self.blocks} blocks; "
+                f"got {self.cluster_size}"
+            )
 
     def pointer_slots(self) -> list[tuple[int, int]]:
         """The byte offset in `params` of each pointer, with its tensor's index."""

@@ -1,5 +1,6 @@
 // The primitives that Hopper added, but for wgmma.
 #include "ptx/bulk.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/mbarrier.cuh"
 #include "ptx/reduce.cuh"
 
@@ -98,4 +99,38 @@ FA_DEVICE void bulk_sums(const Params& p) {
   bulk_add(reinterpret_cast<float*>(p.b), run, p.numbers[0]);
   tma_store_commit();
   tma_store_wait_read<0>();
+}
+
+// Each block of a cluster sends the other a word of a, once that one has reported room for it.
+FA_DEVICE void exchange(const Params& p) {
+  const u32 room = make_barrier(0, 1), full = make_barrier(1, 1);
+  sync_cluster();
+  if (thread_index() == 0) {
+    mbarrier_arrive_expecting(full, sizeof(int));
+    mbarrier_arrive_in_partner(room);
+    mbarrier_wait(room, 0);
+    send_to_partner(shared_base(), get<int>(p.a, block_index()), full);
+    mbarrier_wait(full, 0);
+    const u32 word = load_shared<u32>(shared_base());
+    put(p.b, block_index(),
+        Chunk{word, u32(cluster_size()), u32(cluster_rank()), shared_base() >> 24});
+  }
+  if (warp_index() == 0) {
+    sync_warp();
+    sync_cluster();
+  }
+}
+
+// As box_load, but block 1 loads for both, and b holds one box for each.
+FA_DEVICE void box_multicast(const Params& p) {
+  const u32 full = make_barrier(0, 1);
+  sync_cluster();
+  if (thread_index() == 0) {
+    mbarrier_arrive_expecting(full, p.numbers[2]);
+    const BoxCorner corner = corner_at(p.load_map, p.numbers[0], p.numbers[1]);
+    if (cluster_rank() == 1) tma_multicast(shared_base(), p.load_map.map, corner, full);
+  }
+  mbarrier_wait(full, 0);
+  from_shared(p.b + block_index() * p.numbers[2], shared_base(), p.numbers[2]);
+  sync_cluster();
 }

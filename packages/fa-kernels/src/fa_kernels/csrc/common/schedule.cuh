@@ -58,8 +58,9 @@ FA_DEVICE Range visible_blocks(const Problem& problem, const Sequence& sequence,
   return {keys.begin / kBlockKeys, ceil_div(keys.end, kBlockKeys)};
 }
 
-// A kernel may take tiles of any height up to kMaxRows in steps of kRowStep.
-template <class Traits, int kMaxRows, int kBlockKeys, int kRowStep = kMaxRows>
+// A kernel may take tiles of any height up to kMaxRows in steps of kRowStep. The blocks of a
+// cluster take tickets in a row, and under a mask those must be one tile of neighbouring columns.
+template <class Traits, int kMaxRows, int kBlockKeys, int kRowStep = kMaxRows, int kClusterSize = 1>
 struct Tickets {
   const Problem& problem;
   const Schedule& schedule;
@@ -99,8 +100,10 @@ struct Tickets {
 
   FA_DEVICE Place dense_place(int ticket, int member) const {
     if (ticket < paired_tickets()) {
-      const int low = ticket % column_pairs(), high = schedule.column_tiles - 1 - low;
-      return {ticket / column_pairs(), member == 0 ? high : low < high ? low : -1};
+      const int cluster_ticket = ticket / kClusterSize;
+      const int low = cluster_ticket % column_pairs(), high = schedule.column_tiles - 1 - low;
+      const int column = cluster_ticket / column_pairs() * kClusterSize + ticket % kClusterSize;
+      return {column, member == 0 ? high : low < high ? low : -1};
     }
     const int columns = problem.batch * sequence_columns() - schedule.paired_columns;
     const Place place = in_sections(ticket - paired_tickets(), columns, schedule.column_tiles);

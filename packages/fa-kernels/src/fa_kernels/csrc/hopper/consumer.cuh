@@ -31,7 +31,7 @@ class Consumer {
       : params_(params),
         warp_(warp),
         turn_(warp / kWarpgroupWarps),
-        q_ring_(Shared::q_ring(warp / kWarpgroupWarps)),
+        q_ring_(Shared::q_ring(consumer(), q_tiles())),
         softmax_(ScoreModifier<Traits>::scale_log2(params.problem)) {}
 
   FA_DEVICE void run() {
@@ -54,6 +54,11 @@ class Consumer {
   }
 
  private:
+  // ldmatrix reads Q if it is to stay in registers, and otherwise wgmma does.
+  static FA_DEVICE u32 q_tiles() {
+    return Config::q_in_registers ? ptx::shared_base() : Shared::wgmma_tiles();
+  }
+
   FA_DEVICE int consumer() const { return warp_ / kWarpgroupWarps; }
   FA_DEVICE Work current_work() const { return queue_.front().work; }
   FA_DEVICE Work next_work() const { return queue_.rest().wait_for_front().work; }
@@ -237,8 +242,8 @@ class Consumer {
   Turn<Shared::kConsumers, Config::ping_pong> turn_;
   typename Shared::Queue queue_ = Shared::queue();
   typename Shared::QRing q_ring_;
-  typename Shared::KRing k_ring_ = Shared::k_ring();
-  typename Shared::VRing v_ring_ = Shared::v_ring();
+  typename Shared::KRing k_ring_ = Shared::k_ring(Shared::wgmma_tiles());
+  typename Shared::VRing v_ring_ = Shared::v_ring(Shared::wgmma_tiles());
 
   Range blocks_;
   Mask<Traits, Config::B_c> mask_;

@@ -36,10 +36,11 @@ struct Forward {
     if (warp == 0 && ptx::elect_one()) Shared::init();
     if (warp == 1 && ptx::elect_one()) prefetch_maps(params);
     ptx::sync_block();
+    if (is_in_cluster()) ptx::sync_cluster();  // the partner's barriers are ready too
 
     if (warp < kWarpgroupWarps) {
       if constexpr (kTradesRegisters) ptx::shrink_registers<kProducerRegisters>();
-      Producer<Config, Traits>(params).run(warp);
+      produce(params, warp);
     } else {
       if constexpr (kTradesRegisters) ptx::grow_registers<kConsumerRegisters>();
       Consumer<Config, Traits>(params, warp - kWarpgroupWarps).run();
@@ -47,6 +48,18 @@ struct Forward {
   }
 
  private:
+  // The planner decides for each launch, so that lengths never change the kernel.
+  static FA_DEVICE bool is_in_cluster() { return Config::multicast && ptx::cluster_size() == 2; }
+
+  static FA_DEVICE void produce(const Params& params, int warp) {
+    if (is_in_cluster()) {
+      Producer<Config, Traits, 2>(params).run(warp);
+      ptx::sync_cluster();  // neither block exits while the other may still reach into it
+    } else {
+      Producer<Config, Traits, 1>(params).run(warp);
+    }
+  }
+
   static FA_DEVICE void prefetch_maps(const Params& params) {
     if constexpr (!Traits::pack_gqa) ptx::tma_prefetch_map(params.q.map);
     ptx::tma_prefetch_map(params.k.map);

@@ -1,6 +1,7 @@
 // The forward kernel's tile shapes, and the shared memory through which its warps talk.
 #pragma once
 
+#include "hopper/cluster.cuh"
 #include "hopper/item_queue.cuh"
 #include "hopper/output_stage.cuh"
 
@@ -29,7 +30,8 @@ struct Pipeline {
   static constexpr int kKOffset = kConsumers * QRing::kBytes;
   static constexpr int kVOffset = kKOffset + KRing::kBytes;
   static constexpr int kQueueOffset = kVOffset + VRing::kBytes;
-  static constexpr int kKBarriers = kQueueOffset + Queue::kBytes;
+  static constexpr int kClusterOffset = kQueueOffset + Queue::kBytes;
+  static constexpr int kKBarriers = kClusterOffset + Cluster<Config::stages>::kBytes;
   static constexpr int kVBarriers = kKBarriers + KRing::kBarrierBytes;
   static constexpr int kQBarriers = kVBarriers + VRing::kBarrierBytes;
   static constexpr int kStageOffset = kQueueOffset + kControlBytes;
@@ -49,13 +51,17 @@ struct Pipeline {
       kStageOffset + (Config::tma_store ? kConsumerWarps * Stage::kBytes : 0);
   static_assert(kBytes <= kMaxSharedBytes, "the tiles must fit in shared memory");
 
-  static FA_DEVICE QRing q_ring(int consumer) {
-    return {at(consumer * QRing::kBytes), at(kQBarriers + consumer * QRing::kBarrierBytes)};
+  static FA_DEVICE QRing q_ring(int consumer, u32 tiles = at(0)) {
+    return {tiles + consumer * QRing::kBytes, at(kQBarriers + consumer * QRing::kBarrierBytes)};
   }
-  static FA_DEVICE KRing k_ring() { return {at(kKOffset), at(kKBarriers)}; }
-  static FA_DEVICE VRing v_ring() { return {at(kVOffset), at(kVBarriers)}; }
+  static FA_DEVICE KRing k_ring(u32 tiles = at(0)) { return {tiles + kKOffset, at(kKBarriers)}; }
+  static FA_DEVICE VRing v_ring(u32 tiles = at(0)) { return {tiles + kVOffset, at(kVBarriers)}; }
+  static FA_DEVICE Cluster<Config::stages> cluster() { return {at(kClusterOffset)}; }
   static FA_DEVICE Queue queue() { return Queue{WorkQueue<Item>{at(kQueueOffset)}}; }
   static FA_DEVICE Stage stage(int warp) { return Stage{at(kStageOffset + warp * Stage::kBytes)}; }
+
+  // Where the tiles start for wgmma. A rank would spill into the next field of its descriptors.
+  static FA_DEVICE u32 wgmma_tiles() { return Config::multicast ? without_rank(at(0)) : at(0); }
 
   // By one thread, before a block barrier.
   static FA_DEVICE void init() {
@@ -65,6 +71,7 @@ struct Pipeline {
       q_ring(consumer).init(kWarpgroupWarps);
     k_ring().init(kConsumerWarps);
     v_ring().init(kConsumerWarps);
+    if constexpr (Config::multicast) cluster().init();
     ptx::mbarrier_init_fence();
   }
 

@@ -9,7 +9,7 @@
 
 namespace fa::hopper {
 
-template <class Config, class Traits>
+template <class Config, class Traits, int kClusterSize>
 class Producer {
   using Shared = Pipeline<Config, Traits>;
   // Q in shared memory holds its slot to the end of an item, so the next load is then urgent. But
@@ -29,8 +29,8 @@ class Producer {
 
  private:
   FA_DEVICE void schedule_and_load_keys() {
-    const Tickets<Traits, Config::B_r, Config::B_c, kWarpgroupRows> tickets{params_.problem,
-                                                                            params_.schedule};
+    const Tickets<Traits, Config::B_r, Config::B_c, kWarpgroupRows, kClusterSize> tickets{
+        params_.problem, params_.schedule};
     auto ring = Shared::k_ring();
     int ticket = ptx::block_index();
     for (int wave = 1; ticket < params_.schedule.tickets; wave++) {
@@ -38,7 +38,7 @@ class Producer {
         const Work work = tickets.work(ticket, member);
         if (!work) continue;
         queue_.push_tile(params_.problem, work);
-        load_blocks(params_.k, ring, work);
+        load_blocks(params_.k, ring, work, cluster_.kKeySender);
       }
       if constexpr (!Config::persistent) break;
       ticket = next_ticket(wave);
@@ -49,15 +49,19 @@ class Producer {
   FA_DEVICE int next_ticket(int wave) const {
     constexpr bool kMayDraw = Config::draw_tickets || Traits::varlen;
     const int blocks = ptx::block_count();
-    if (kMayDraw && params_.schedule.tickets_drawn) return blocks + draw_ticket();
-    // Each wave is dealt one block further on, or the same blocks would get all the low tiles.
-    return wave * blocks + (ptx::block_index() + wave) % blocks;
+    if (kMayDraw && params_.schedule.tickets_drawn) {
+      if constexpr (kClusterSize == 1) return blocks + draw_ticket();
+      const int drawn = cluster_.share_ticket((wave - 1) % 2, [&] { return draw_ticket(); });
+      return blocks + 2 * drawn + ptx::cluster_rank();
+    }
+    // Each wave is dealt one cluster further on, or the same blocks would get all the low tiles.
+    return wave * blocks + (ptx::block_index() + wave * kClusterSize) % blocks;
   }
 
-  // Every finished ticket leads to one draw, so the launch's last turns the counter back to zero.
+  // Every ticket that a block or cluster finishes leads to one draw. The last zeroes the counter.
   FA_DEVICE int draw_ticket() const {
     const Schedule& schedule = params_.schedule;
-    const int last = schedule.tickets - 1;
+    const int last = schedule.tickets / kClusterSize - 1;
     const bool draws = ptx::lane_index() == 0;
     return ptx::uniform(draws ? ptx::atomic_cycle(schedule.tickets_drawn, last) : 0);
   }
@@ -65,7 +69,7 @@ class Producer {
   FA_DEVICE void load_values() {
     auto ring = Shared::v_ring();
     while (const Work work = queue_.wait_for_front().work) {
-      load_blocks(params_.v, ring, work);
+      load_blocks(params_.v, ring, work, cluster_.kValueSender);
       queue_.pop();
     }
   }
@@ -88,14 +92,18 @@ class Producer {
 
   // Last to first, as the consumers walk them.
   template <class Ring>
-  FA_DEVICE void load_blocks(const RowMap& map, Ring& ring, const Work& work) const {
+  FA_DEVICE void load_blocks(const RowMap& map, Ring& ring, const Work& work, int sender) const {
     const int kv_head = work.kv_head<Traits>(params_.problem);
     const int shared_keys = keys_shared_with_other_tiles(work);
     FA_NO_UNROLL for (int block = work.blocks.end - 1; block >= work.blocks.begin; block--) {
       if constexpr (Traits::page_rows == 0) {
         RowRun rows = key_run(work.sequence, kv_head, block * Config::B_c);
         rows.evict = evict_hint<Config>(block * Config::B_c < shared_keys);
-        load_tile(map, ring, rows);
+        if constexpr (kClusterSize == 1) {
+          load_tile(map, ring, rows);
+        } else {
+          cluster_.load_tile(sender, map, ring, rows);
+        }
       } else {
         load_pages(map, ring, work.sequence, kv_head, block * Config::B_c);
       }
@@ -132,6 +140,7 @@ class Producer {
   }
 
   const ForwardParams& params_;
+  const Cluster<Config::stages> cluster_ = Shared::cluster();
   typename Shared::Queue queue_ = Shared::queue();
 };
 

@@ -27,6 +27,7 @@ class Ring {
   }
 
   FA_DEVICE int stage() const { return stage_; }
+  FA_DEVICE u32 lap() const { return lap_; }
   FA_DEVICE Slot slot() const { return {slots_ + stage_ * Slot::kBytes}; }
   FA_DEVICE u32 full_barrier() const { return barriers_ + stage_ * 2 * ptx::kMbarrierBytes; }
 

@@ -45,6 +45,15 @@ struct RowMap {
     }
   }
 
+  // Fills the tile in both blocks of a cluster.
+  template <class Tile>
+  FA_DEVICE void multicast(Tile tile, RowRun run, u32 barrier) const {
+    const ptx::BoxCorner corner = corner_of<Tile::kRows>(run);
+    FA_NO_UNROLL for (int panel = 0; panel < Tile::kPanels; panel++) {
+      ptx::tma_multicast(tile.panel(panel), map, in_panel(corner, panel), barrier, run.evict);
+    }
+  }
+
   template <class Tile>
   FA_DEVICE void prefetch(RowRun run) const {
     const ptx::BoxCorner corner = corner_of<Tile::kRows>(run);

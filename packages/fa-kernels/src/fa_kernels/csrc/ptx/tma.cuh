@@ -24,24 +24,35 @@ FA_DEVICE void tma_prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// clang-format off
+#define FA_BULK_COPY(evict, instruction, operands, ...)                                    \
+  if (evict == Evict::first) {                                                             \
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;" \
+                 instruction ".L2::cache_hint " operands ", policy; }"                     \
+                 :: __VA_ARGS__ : "memory");                                               \
+  } else {                                                                                 \
+    asm volatile(instruction " " operands ";" :: __VA_ARGS__ : "memory");                  \
+  }
+// clang-format on
+
+#define FA_TMA_LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
 // Counts the whole box's bytes on `barrier` as they land.
 FA_DEVICE void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier,
                         Evict evict = Evict::normally) {
   const auto [x, y, z, w] = corner.at;
-  if (evict == Evict::first) {
-    asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }" ::"r"(destination),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
-        : "memory");
-  }
+  FA_BULK_COPY(evict, FA_TMA_LOAD, "[%0], [%1, {%2, %3, %4, %5}], [%6]", "r"(destination),
+               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier));
+}
+
+// The same into both blocks of a cluster, each of which counts the bytes on its own barrier.
+FA_DEVICE void tma_multicast(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier,
+                             Evict evict = Evict::normally) {
+  const auto [x, y, z, w] = corner.at;
+  constexpr u16 kBothRanks = 0b11;
+  FA_BULK_COPY(evict, FA_TMA_LOAD ".multicast::cluster", "[%0], [%1, {%2, %3, %4, %5}], [%6], %7",
+               "r"(destination), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier),
+               "h"(kBothRanks));
 }
 
 // Brings a box as far as L2.
@@ -54,20 +65,9 @@ FA_DEVICE void tma_prefetch(const TensorMap& map, BoxCorner corner) {
 FA_DEVICE void tma_store(const TensorMap& map, BoxCorner corner, u32 source,
                          Evict evict = Evict::normally) {
   const auto [x, y, z, w] = corner.at;
-  if (evict == Evict::first) {
-    asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
-        "[%0, {%1, %2, %3, %4}], [%5], policy; }" ::"l"(&map),
-        "r"(x), "r"(y), "r"(z), "r"(w), "r"(source)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group "
-        "[%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
-        "r"(x), "r"(y), "r"(z), "r"(w), "r"(source)
-        : "memory");
-  }
+  FA_BULK_COPY(evict, "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group",
+               "[%0, {%1, %2, %3, %4}], [%5]", "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w),
+               "r"(source));
 }
 
 // Closes a group of this thread's stores.

@@ -1,8 +1,11 @@
 // Named barriers and mbarriers. Both pass on what their arrivals know to those who wait.
 #include "machine/barriers.h"
 
+#include <cstring>
+
 #include "machine/faults.h"
 #include "machine/global_memory.h"
+#include "machine/partner.h"
 #include "machine/scheduler.h"
 
 namespace fa::emulator {
@@ -12,11 +15,6 @@ namespace {
 constexpr int kMbarrierBytes = 8;
 constexpr int kMaxMbarrierCount = (1 << 20) - 1;
 
-void publish_to(Clock& clock) {
-  clock.learn(warp().clock);
-  clock.seen[warp().index] = block().now++;
-}
-
 void open_if_complete(NamedBarrier& barrier) {
   if (barrier.arrived < barrier.expected) return;
   for (Lane* sleeper : barrier.sleepers) sleeper->warp->clock.learn(barrier.clock);
@@ -25,18 +23,28 @@ void open_if_complete(NamedBarrier& barrier) {
   barrier.clock = {};
 }
 
+// Returns whether the warp has to sleep until the barrier opens.
+bool arrive_at(NamedBarrier& barrier, int threads, bool wait) {
+  barrier.expected = threads;
+  barrier.arrived += kLanes;
+  publish_to(barrier.clock);
+  if (barrier.arrived < threads) return wait;
+  if (wait) warp().clock.learn(barrier.clock);
+  open_if_complete(barrier);
+  return false;
+}
+
 void arrive_at(int id, int threads, bool wait) {
   NamedBarrier& barrier = block().barriers[id];
   if (barrier.arrived && barrier.expected != threads) {
     fault(kIllegal, "counts %d threads at barrier %d, where others count %d", threads, id,
           barrier.expected);
   }
-  barrier.expected = threads;
-  barrier.arrived += kLanes;
-  publish_to(barrier.clock);
-  if (wait && barrier.arrived < threads) return sleep_on(barrier.sleepers, "barrier %d", id);
-  if (wait) warp().clock.learn(barrier.clock);
-  open_if_complete(barrier);
+  if (arrive_at(barrier, threads, wait)) sleep_on(barrier.sleepers, "barrier %d", id);
+}
+
+int live_cluster_threads() {
+  return (block().live_warps + (block().partner ? block().partner->live_warps : 0)) * kLanes;
 }
 
 Mbarrier& mbarrier_at(u32 address) {
@@ -45,7 +53,7 @@ Mbarrier& mbarrier_at(u32 address) {
   const auto found = block().mbarriers.find(address);
   if (found == block().mbarriers.end()) {
     fault(kRace, "uses the mbarrier at shared offset %u before it is initialised",
-          address - kSharedBase);
+          block().shared.offset_of(address));
   }
   return found->second;
 }
@@ -58,12 +66,16 @@ void end_phase_if_complete(Mbarrier& barrier) {
   wake(barrier.sleepers);
 }
 
-void land_oldest_load(Mbarrier& barrier) {
-  for (const Piece& piece : barrier.loads.front()) land(piece, barrier.agent);
-  barrier.missing_bytes -= barrier.loads.front().size() * kChunkBytes;
-  barrier.loads.pop_front();
+void count_landed(Mbarrier& barrier, int bytes) {
+  barrier.missing_bytes -= bytes;
   barrier.gathering.seen[barrier.agent] = block().now++;
   end_phase_if_complete(barrier);
+}
+
+void land_oldest_load(Mbarrier& barrier) {
+  for (const Piece& piece : barrier.loads.front()) land(piece, barrier.agent);
+  count_landed(barrier, barrier.loads.front().size() * kChunkBytes);
+  barrier.loads.pop_front();
 }
 
 }  // namespace
@@ -72,9 +84,25 @@ void sync_block() {
   as_warp("bar.sync 0", nullptr, [] { arrive_at(0, block().live_warps * kLanes, true); });
 }
 
-void open_block_barrier_if_complete() {
+// Each block counts the arrivals of both.
+void sync_cluster() {
+  require_hopper("barrier.cluster");
+  as_warp("barrier.cluster", nullptr, [] {
+    const int threads = live_cluster_threads();
+    if (block().partner) in_partner([&] { arrive_at(block().cluster_barrier, threads, false); });
+    NamedBarrier& barrier = block().cluster_barrier;
+    if (arrive_at(barrier, threads, true)) sleep_on(barrier.sleepers, "the cluster's barrier");
+  });
+}
+
+void open_barriers_after_exit() {
   block().barriers[0].expected = block().live_warps * kLanes;
   open_if_complete(block().barriers[0]);
+  for (Block* each : {&block(), block().partner}) {
+    if (!each) continue;
+    each->cluster_barrier.expected = live_cluster_threads();
+    open_if_complete(each->cluster_barrier);
+  }
 }
 
 void named_barrier(int id, int threads, bool wait) {
@@ -106,13 +134,30 @@ void mbarrier_arrive(u32 address, int expected_bytes) {
     fault(kMissingWait,
           "arrives at the mbarrier at shared offset %u, whose phase has all its arrivals and "
           "still lacks %d bytes",
-          address - kSharedBase, barrier.missing_bytes);
+          block().shared.offset_of(address), barrier.missing_bytes);
   }
   publish_to(barrier.gathering);
   barrier.missing_arrivals--;
   barrier.missing_bytes += expected_bytes;
   if (!barrier.loads.empty()) wake(barrier.sleepers);
   end_phase_if_complete(barrier);
+}
+
+void mbarrier_arrive_in_partner(u32 address) {
+  require_partner("a remote arrival");
+  in_partner([&] { mbarrier_arrive(in_other_rank(address), 0); });
+}
+
+// The word lands at once, as a write that only the barrier orders, and claims its whole chunk.
+void send_to_partner(u32 address, int word, u32 barrier_address) {
+  require_partner("st.async");
+  in_partner([&] {
+    Mbarrier& barrier = mbarrier_at(in_other_rank(barrier_address));
+    const u32 chunk = in_other_rank(address);
+    block().shared.begin_async_write(chunk);
+    std::memcpy(block().shared.end_async_write(chunk, barrier.agent), &word, sizeof word);
+    count_landed(barrier, sizeof word);
+  });
 }
 
 void mbarrier_wait(u32 address, u32 parity) {
@@ -122,7 +167,8 @@ void mbarrier_wait(u32 address, u32 parity) {
     if (barrier.missing_arrivals == 0 && !barrier.loads.empty()) {
       land_oldest_load(barrier);
     } else {
-      sleep_on(barrier.sleepers, "the mbarrier at shared offset %d", address - kSharedBase);
+      sleep_on(barrier.sleepers, "the mbarrier at shared offset %d",
+               block().shared.offset_of(address));
     }
   }
   warp().clock.learn(barrier.completed);

@@ -5,8 +5,8 @@
 
 namespace fa::emulator {
 
-// sync_block() does not wait for warps that have exited.
-void open_block_barrier_if_complete();
+// sync_block() and sync_cluster() do not wait for warps that have exited.
+void open_barriers_after_exit();
 
 // Leaves a load with its mbarrier. It lands when a thread cannot go on without it.
 void load_at_wait(u32 barrier, std::vector<Piece> pieces);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "ptx/base.cuh"
 
@@ -14,11 +15,24 @@ constexpr int kFirstTensorCoreAgent = 32, kFirstCopyAgent = 40, kAgents = 128;
 // For each agent, the time up to which its accesses are known to be over.
 struct Clock {
   u32 seen[kAgents] = {};
+  std::vector<u32> seen_in_partner;  // empty while nothing is known of the cluster's other block
 
   void learn(const Clock& other) {
     for (int i = 0; i < kAgents; i++) seen[i] = std::max(seen[i], other.seen[i]);
+    if (other.seen_in_partner.empty()) return;
+    seen_in_partner.resize(kAgents);
+    for (int i = 0; i < kAgents; i++) {
+      seen_in_partner[i] = std::max(seen_in_partner[i], other.seen_in_partner[i]);
+    }
   }
 
+  Clock for_partner() const {
+    Clock mirrored{{}, {std::begin(seen), std::end(seen)}};
+    std::ranges::copy(seen_in_partner, mirrored.seen);
+    return mirrored;
+  }
+
+  // Only for this block's agents.
   void keep_common(const Clock& other) {
     for (int i = 0; i < kAgents; i++) seen[i] = std::min(seen[i], other.seen[i]);
   }

@@ -56,10 +56,22 @@ std::string describe_barriers(const Block& stuck) {
     text += format(
         "\nThe mbarrier at shared offset %u lacks %d of %d arrivals and %d bytes in "
         "phase %u",
-        address - kSharedBase, barrier.missing_arrivals, barrier.arrivals, barrier.missing_bytes,
-        barrier.phase);
+        stuck.shared.offset_of(address), barrier.missing_arrivals, barrier.arrivals,
+        barrier.missing_bytes, barrier.phase);
   }
   return text;
+}
+
+std::string describe_block(const Block& stuck) {
+  if (!stuck.live_warps) return format("Block %d has exited.", stuck.index);
+  std::map<std::string, std::string> warps_by_wait;
+  for (const Warp& waiting : stuck.warps) {
+    if (waiting.alive) warps_by_wait[describe_wait(waiting)] += format(" %d", waiting.index);
+  }
+  std::string text = format("In block %d:", stuck.index);
+  for (const auto& [wait, warps] : warps_by_wait)
+    text += "\nWarp" + warps + ": waiting for " + wait;
+  return text + describe_barriers(stuck);
 }
 
 }  // namespace
@@ -76,7 +88,7 @@ void fault(const char* kind, const char* text, ...) {
   va_list arguments;
   va_start(arguments, text);
   fault_report = format("%s\nThread %d (warp %d) of block %d ", kind, current_thread, warp().index,
-                        block().index) +
+                        current_block) +
                  format_list(text, arguments) + call_stack(__builtin_frame_address(0));
   va_end(arguments);
   abandon_launch();
@@ -84,15 +96,8 @@ void fault(const char* kind, const char* text, ...) {
 
 void report_deadlock() {
   const Block& stuck = **std::ranges::min_element(grid().resident, {}, &Block::index);
-  std::map<std::string, std::string> warps_by_wait;
-  for (const Warp& waiting : stuck.warps) {
-    if (waiting.alive) warps_by_wait[describe_wait(waiting)] += format(" %d", waiting.index);
-  }
-  fault_report = format("%s\nNo thread can go on. In block %d:", kDeadlock, stuck.index);
-  for (const auto& [wait, warps] : warps_by_wait) {
-    fault_report += "\nWarp" + warps + ": waiting for " + wait;
-  }
-  fault_report += describe_barriers(stuck);
+  fault_report = format("%s\nNo thread can go on. ", kDeadlock) + describe_block(stuck);
+  if (stuck.partner) fault_report += "\n" + describe_block(*stuck.partner);
 }
 
 // The compiler calls this before a division that would otherwise kill the whole process.

@@ -15,7 +15,8 @@ struct KernelEntry {
 void require_hopper(const char* instruction);
 
 // threads.cpp
-extern int current_thread, current_block, grid_blocks;
+extern int current_thread, current_block, grid_blocks, cluster_blocks;
+extern u32 current_shared_base;
 u64 shuffle(u64 value, int source_lane);
 bool any_lane(bool predicate);
 void sync_warp();
@@ -24,10 +25,13 @@ void count_event(int event);
 
 // barriers.cpp
 void sync_block();
+void sync_cluster();
 void named_barrier(int id, int threads, bool wait);
 void mbarrier_init(u32 address, int arrivals);
 void mbarrier_init_fence();
 void mbarrier_arrive(u32 address, int expected_bytes);
+void mbarrier_arrive_in_partner(u32 address);
+void send_to_partner(u32 address, int word, u32 barrier);
 void mbarrier_wait(u32 address, u32 parity);
 
 // global_memory.cpp: these only check an access, which the caller then makes itself.
@@ -36,8 +40,7 @@ void check_global_store(const void* address, int bytes, int alignment);
 // For loops that poll a flag: lets other threads run until one of them has stored something.
 void wait_for_global_store();
 
-// shared_access.cpp. Like a GPU, the emulator keeps the first kilobyte for itself.
-constexpr u32 kSharedBase = 1024;
+// shared_access.cpp
 const void* shared_to_load(u32 address, int bytes, int alignment);
 void* shared_to_store(u32 address, int bytes, int alignment);
 void load_matrices(u32* matrices, u32 row_address, bool transposed);
@@ -52,6 +55,7 @@ void copy_async_wait(int pending);
 // tma.cpp
 void tma_check_map(const void* map);
 void tma_load(u32 destination, const void* map, const int* corner, u32 barrier);
+void tma_multicast(u32 destination, const void* map, const int* corner, u32 barrier);
 void tma_store(const void* map, const int* corner, u32 source);
 void bulk_load(u32 destination, const void* source, int bytes, u32 barrier);
 void bulk_add(float* destination, u32 source, int bytes);

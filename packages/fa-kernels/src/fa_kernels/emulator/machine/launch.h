@@ -32,7 +32,7 @@ struct Launch {
   const char* params;
   const Region* regions;
   u64 seed;
-  int params_bytes, region_count, blocks, sm_count, is_hopper;
+  int params_bytes, region_count, blocks, cluster_size, sm_count, is_hopper;
   Counters counters;
 };
 

@@ -11,7 +11,8 @@
 
 namespace fa::emulator {
 
-int current_thread, current_block, grid_blocks;
+int current_thread, current_block, grid_blocks, cluster_blocks;
+u32 current_shared_base;
 
 namespace {
 
@@ -42,7 +43,7 @@ void run_lane() {
     count_lane_accesses();
     if (!warp().products.empty()) fault(kMissingWait, "exits with a wgmma in flight");
     block().live_warps--;
-    open_block_barrier_if_complete();
+    open_barriers_after_exit();
     if (block().live_warps == 0) finish_bulk_copies();
   }
   suspend();
@@ -68,20 +69,40 @@ Warp* choose_warp() {
   return nullptr;
 }
 
+// A cluster holds its SMs until both blocks have exited.
+bool holds_its_sm(const std::unique_ptr<Block>& block) {
+  return block->live_warps || (block->partner && block->partner->live_warps);
+}
+
+void start_cluster(int first_block) {
+  auto& resident = grid().resident;
+  for (int rank = 0; rank < cluster_blocks; rank++) {
+    resident.push_back(std::make_unique<Block>(first_block + rank, *grid().launch.kernel));
+  }
+  if (cluster_blocks == 2) {
+    Block &first = *resident.end()[-2], &second = *resident.back();
+    first.partner = &second;
+    second.partner = &first;
+  }
+  shuffle_order(resident);
+}
+
 void run_grid() {
   auto& resident = grid().resident;
   const Launch& launch = grid().launch;
   for (int started = 0; fault_report.empty();) {
-    std::erase_if(resident, [](const auto& block) { return block->live_warps == 0; });
-    while (started < launch.blocks && std::ssize(resident) < launch.sm_count) {
-      resident.push_back(std::make_unique<Block>(started++, *launch.kernel));
-      shuffle_order(resident);
+    // Not erase_if, which could free a block before it asks about that block's partner.
+    resident.erase(std::partition(resident.begin(), resident.end(), holds_its_sm), resident.end());
+    while (started < launch.blocks && std::ssize(resident) + cluster_blocks <= launch.sm_count) {
+      start_cluster(started);
+      started += cluster_blocks;
     }
     if (resident.empty()) return;
     running_warp = choose_warp();
     if (!running_warp) return report_deadlock();
     running_block = warp().block;
     current_block = block().index;
+    current_shared_base = block().shared.base();
     grid().should_reschedule = false;
     resume_warp(&scheduler_stack);
   }
@@ -93,7 +114,7 @@ Block::Block(int index, const KernelEntry& kernel)
     : index(index),
       warps((kernel.threads + kLanes - 1) / kLanes),
       live_warps(warps.size()),
-      shared(kernel.shared_bytes),
+      shared(kernel.shared_bytes, index % cluster_blocks),
       warpgroups((warps.size() + kGroupWarps - 1) / kGroupWarps) {
   for (Warp& warp : warps) {
     warp.block = this;
@@ -160,6 +181,7 @@ const char* fa_emulate(Launch* launch) {
   Grid state{*launch, std::mt19937_64(launch->seed)};
   running_grid = &state;
   grid_blocks = launch->blocks;
+  cluster_blocks = launch->cluster_size;
   fault_report.clear();
   try {
     run_grid();

@@ -28,14 +28,15 @@ std::string agent_name(int agent) {
 
 }  // namespace
 
-SharedMemory::SharedMemory(int bytes)
-    : bytes_(bytes),
+SharedMemory::SharedMemory(int bytes, int rank)
+    : base_(rank * kRankStride + kReservedBytes),
+      bytes_(bytes),
       data_((bytes + kChunkBytes - 1) / kChunkBytes,
             {kNanInEveryFormat, kNanInEveryFormat, kNanInEveryFormat, kNanInEveryFormat}),
       history_(data_.size()) {}
 
 void SharedMemory::check_address(u32 address, int bytes, int alignment) const {
-  const i64 offset = i64(address) - kSharedBase;
+  const i64 offset = i64(address) - base_;
   if (offset < 0 || offset + bytes > bytes_) {
     fault(kOutOfBounds, "accesses %d bytes at shared offset %lld, but the block has %u bytes",
           bytes, offset, bytes_);
@@ -87,7 +88,7 @@ void SharedMemory::begin_async_read(u32 address, const Clock& clock) {
     fault(kMissingFence,
           "hands shared offset %u to TMA or wgmma, but warp %d has written it and no "
           "async_proxy_fence() has followed",
-          address - kSharedBase, write.agent);
+          offset_of(address), write.agent);
   }
   history(address).async_readers++;
 }
@@ -101,7 +102,7 @@ const char* SharedMemory::end_async_read(u32 address, int agent) {
 inline void SharedMemory::check_read(u32 address, u16 bytes, const Clock& clock) {
   if (history(address).copy_in_flight) {
     fault(kMissingWait, "reads shared offset %u before the copy into it has been waited for",
-          address - kSharedBase);
+          offset_of(address));
   }
   check_order(address, "reads", bytes, clock, "wrote", history(address).write);
 }
@@ -109,8 +110,7 @@ inline void SharedMemory::check_read(u32 address, u16 bytes, const Clock& clock)
 inline void SharedMemory::check_write(u32 address, u16 bytes) {
   const History& past = history(address);
   if (past.copy_in_flight || past.async_readers) {
-    fault(kMissingWait, "writes shared offset %u before %s has been waited for",
-          address - kSharedBase,
+    fault(kMissingWait, "writes shared offset %u before %s has been waited for", offset_of(address),
           past.copy_in_flight ? "an earlier copy into it" : "the wgmma or TMA store that reads it");
   }
   for (Access read : past.reads) check_order(address, "writes", bytes, warp().clock, "read", read);
@@ -128,10 +128,10 @@ inline void SharedMemory::record_read(u32 address, u16 bytes, int agent) {
 }
 
 inline void SharedMemory::check_order(u32 address, const char* verb, u16 bytes, const Clock& clock,
-                                      const char* earlier_verb, Access earlier) {
+                                      const char* earlier_verb, Access earlier) const {
   if (earlier.bytes & bytes && earlier.time > clock.seen[earlier.agent]) [[unlikely]] {
     fault(kRace, "%s shared offset %u, which %s %s, and no barrier orders the two", verb,
-          address - kSharedBase, agent_name(earlier.agent).c_str(), earlier_verb);
+          offset_of(address), agent_name(earlier.agent).c_str(), earlier_verb);
   }
 }
 

@@ -10,6 +10,10 @@ namespace fa::emulator {
 
 constexpr int kChunkBytes = sizeof(Chunk);
 
+// As on a GPU, an address starts with its block's rank in the cluster, and the first kilobyte of
+// each block is reserved.
+constexpr u32 kRankStride = 1 << 24, kReservedBytes = 1024;
+
 // Where TMA and wgmma put a byte of a tile whose rows are `span` bytes wide; 0 is no swizzle.
 inline u32 swizzle(u32 address, u32 span) {
   return span ? address ^ (address >> 3 & (span - kChunkBytes)) : address;
@@ -18,7 +22,11 @@ inline u32 swizzle(u32 address, u32 span) {
 // All accesses are made on behalf of the running warp. Asynchronous ones cover whole chunks.
 class SharedMemory {
  public:
-  explicit SharedMemory(int bytes);
+  SharedMemory(int bytes, int rank);
+
+  u32 base() const { return base_; }
+  u32 offset_of(u32 address) const { return address - base_; }
+  u32 with_rank(u32 address) const { return base_ - kReservedBytes + address; }
 
   void check_address(u32 address, int bytes, int alignment) const;
   const char* load(u32 address, int bytes, int alignment);
@@ -47,16 +55,16 @@ class SharedMemory {
     bool copy_in_flight;
   };
 
-  History& history(u32 address) { return history_[(address - kSharedBase) / kChunkBytes]; }
-  char* data(u32 address) { return reinterpret_cast<char*>(data_.data()) + address - kSharedBase; }
+  History& history(u32 address) { return history_[offset_of(address) / kChunkBytes]; }
+  char* data(u32 address) { return reinterpret_cast<char*>(data_.data()) + offset_of(address); }
 
   void check_read(u32 address, u16 bytes, const Clock& clock);
   void check_write(u32 address, u16 bytes);
   void record_read(u32 address, u16 bytes, int agent);
-  static void check_order(u32 address, const char* verb, u16 bytes, const Clock& clock,
-                          const char* earlier_verb, Access earlier);
+  void check_order(u32 address, const char* verb, u16 bytes, const Clock& clock,
+                   const char* earlier_verb, Access earlier) const;
 
-  u32 bytes_;
+  u32 base_, bytes_;
   std::vector<Chunk> data_;
   std::vector<History> history_;
 };

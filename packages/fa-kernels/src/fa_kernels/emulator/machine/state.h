@@ -115,6 +115,7 @@ struct Block {
   Block(int index, const KernelEntry& kernel);
 
   int index;
+  Block* partner = nullptr;  // the other block of its cluster
   std::vector<Warp> warps;
   std::vector<Warp*> priority;
   int live_warps;
@@ -122,7 +123,7 @@ struct Block {
 
   SharedMemory shared;
   u32 now = 1;  // moves on whenever an agent publishes its accesses
-  NamedBarrier barriers[kNamedBarriers];
+  NamedBarrier barriers[kNamedBarriers], cluster_barrier;
   std::map<u32, Mbarrier> mbarriers;
   std::vector<Warpgroup> warpgroups;
   int spare_registers = 0;

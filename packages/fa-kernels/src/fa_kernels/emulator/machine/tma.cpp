@@ -5,6 +5,7 @@
 #include "machine/barriers.h"
 #include "machine/faults.h"
 #include "machine/global_memory.h"
+#include "machine/partner.h"
 #include "machine/scheduler.h"
 
 namespace fa::emulator {
@@ -110,6 +111,12 @@ void tma_load(u32 destination, const void* map, const int* corner, u32 barrier) 
   load_at_wait(barrier, box_pieces("reads", fields_of(map), corner, destination));
 }
 
+void tma_multicast(u32 destination, const void* map, const int* corner, u32 barrier) {
+  require_partner("a multicast");
+  tma_load(destination, map, corner, barrier);
+  in_partner([&] { tma_load(in_other_rank(destination), map, corner, in_other_rank(barrier)); });
+}
+
 void tma_store(const void* map, const int* corner, u32 source) {
   if (*std::min_element(corner, corner + kBoxRank) < 0) {
     fault(kIllegal, "stores a box whose corner has a negative coordinate");
@@ -140,7 +147,7 @@ void finish_bulk_copies() {
   for (const auto& [address, barrier] : block().mbarriers) {
     if (barrier.loads.empty()) continue;
     fault(kMissingWait, "is the last to exit, with a load in flight to the mbarrier at offset %u",
-          address - kSharedBase);
+          block().shared.offset_of(address));
   }
   for (Warp& each_warp : block().warps) {
     for (Lane& each : each_warp.lanes) {

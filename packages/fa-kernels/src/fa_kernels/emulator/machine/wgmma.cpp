@@ -104,7 +104,9 @@ void claim_operand(SharedOperand operand, const Clock& clock) {
   if (operand.base_offset()) {
     fault(kIllegal, "uses a descriptor with a base offset, which the emulator does not model");
   }
-  operand.for_each_chunk([&](u32 at, int, int) { block().shared.begin_async_read(at, clock); });
+  SharedMemory& shared = block().shared;
+  operand.for_each_chunk(
+      [&](u32 at, int, int) { shared.begin_async_read(shared.with_rank(at), clock); });
 }
 
 void issue_product(const Wgmma& instruction) {
@@ -123,9 +125,10 @@ void issue_product(const Wgmma& instruction) {
 // Element (index, k) goes to matrix[index * index_step + k * k_step].
 void read_operand(SharedOperand operand, u16* matrix, int index_step, int k_step) {
   const int agent = tensor_core_agent(), step = operand.transposed ? index_step : k_step;
+  SharedMemory& shared = block().shared;
   operand.for_each_chunk([&](u32 address, int index, int k) {
     u16 elements[8];
-    std::memcpy(elements, block().shared.end_async_read(address, agent), kChunkBytes);
+    std::memcpy(elements, shared.end_async_read(shared.with_rank(address), agent), kChunkBytes);
     for (int n = 0; n < 8; n++) matrix[index * index_step + k * k_step + n * step] = elements[n];
   });
 }

@@ -5,7 +5,7 @@
 
 namespace fa::ptx {
 
-inline u32 shared_base() { return emulator::kSharedBase; }
+inline u32 shared_base() { return emulator::current_shared_base; }
 
 template <class T>
 T load_shared(u32 address) {

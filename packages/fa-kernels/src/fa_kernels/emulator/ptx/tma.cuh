@@ -22,6 +22,11 @@ inline void tma_load(u32 destination, const TensorMap& map, BoxCorner corner, u3
   emulator::tma_load(destination, &map, corner.at, barrier);
 }
 
+inline void tma_multicast(u32 destination, const TensorMap& map, BoxCorner corner, u32 barrier,
+                          Evict = Evict::normally) {
+  emulator::tma_multicast(destination, &map, corner.at, barrier);
+}
+
 inline void tma_prefetch(const TensorMap& map, BoxCorner) { emulator::tma_check_map(&map); }
 
 inline void tma_store(const TensorMap& map, BoxCorner corner, u32 source, Evict = Evict::normally) {
