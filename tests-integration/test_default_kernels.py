@@ -1,5 +1,7 @@
 """What ptxas says of the default kernels. After `nox -s build` they come from the cache."""
 
+from dataclasses import replace
+
 import pytest
 
 from fa_configs.architectures import ARCHITECTURES
@@ -14,8 +16,9 @@ from fa_profile.ptxas import parse_ptxas_log
 from fa_profile.sass import histogram, read_sass
 
 
-def assert_clean(arch, dtype, d_head, traits):
-    source = source_for(KernelIdentity(default_config(arch, dtype, d_head, traits), traits))
+def assert_clean(arch, dtype, d_head, traits, **changes):
+    config = replace(default_config(arch, dtype, d_head, traits), **changes)
+    source = source_for(KernelIdentity(config, traits))
     log = compile_kernel(source, arch).log
     (record,) = parse_ptxas_log(log).kernels
     assert record.spilled is False, log
@@ -28,6 +31,12 @@ def assert_clean(arch, dtype, d_head, traits):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_no_spills_and_no_serialized_wgmma(arch, dtype, d_head, causal):
     assert_clean(arch, dtype, d_head, Traits(causal=causal))
+
+
+@pytest.mark.parametrize("d_head", HEAD_TILES)
+@pytest.mark.parametrize("dtype", DType, ids=lambda dtype: dtype.name)
+def test_nor_where_a_mask_rules_multicast_out(dtype, d_head):
+    assert_clean("sm_90a", dtype, d_head, Traits(causal=True), multicast=False)
 
 
 @pytest.mark.parametrize("d_head", HEAD_TILES)

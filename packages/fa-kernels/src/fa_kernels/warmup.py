@@ -23,10 +23,11 @@ from fa_kernels.runtime.backend import backend_for
 _Shapes = dict[str, tuple[int, ...]]
 
 _DEFAULT_WORKLOADS = tuple(
-    Workload.standard(1024, d_head, kv_heads=4, dtype=dtype, causal=causal)
+    Workload.standard(1024, d_head, heads=heads, kv_heads=4, dtype=dtype, causal=causal)
     for dtype in DType
     for d_head in HEAD_TILES
     for causal in (False, True)
+    for heads in (8, 12)  # under a mask, only an even group has multicast
 )
 
 

@@ -7,6 +7,7 @@ import torch
 
 from fa_configs import DType, HopperForwardKernelConfig
 from fa_kernels import dispatch
+from fa_kernels.planning import clusters as planner
 from fa_kernels.planning import forward, schedule
 
 CONFIG = HopperForwardKernelConfig(
@@ -21,12 +22,12 @@ def clusters(monkeypatch):
     sizes = []
 
     def choose(*arguments):
-        sizes.append(schedule.choose_cluster_size(*arguments))
+        sizes.append(planner.choose_cluster_size(*arguments))
         return sizes[-1]
 
     monkeypatch.setattr(forward, "choose_cluster_size", choose)
-    for limit in ("MIN_KEYS_TO_SHARE", "MIN_WAVES_TO_DRAW"):
-        monkeypatch.setattr(schedule, limit, 0)
+    monkeypatch.setattr(planner, "MIN_KEYS_TIMES_STAGES", 0)
+    monkeypatch.setattr(schedule, "MIN_WAVES_TO_DRAW", 0)
     dispatch._prepare.cache_clear()
     yield sizes
     dispatch._prepare.cache_clear()

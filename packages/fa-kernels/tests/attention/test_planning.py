@@ -124,6 +124,22 @@ def test_clusters_need_many_keys_in_common(length, kv_heads, options, cluster_si
     assert launches[0].params.schedule.tickets % cluster_size == 0
 
 
+def test_a_gpu_that_is_not_full_gets_no_clusters():
+    q = empty(1, 2048, 8, 128)
+    with planned() as launches:
+        fa_kernels.flash_attn_func(q, q[:, :, :2], q[:, :, :2])
+    assert [launch.cluster_size for launch in launches] == [1]
+
+
+def test_the_default_leaves_out_multicast_where_no_length_would_use_it():
+    q = empty(1, 9, 4, 128)
+    with planned() as launches:
+        for kv, causal in [(q, False), (q, True), (q[:, :, :2], True)]:
+            fa_kernels.flash_attn_func(q, kv, kv, causal=causal)
+    configs = [find_symbol(launch.source.symbol).config for launch in launches]
+    assert [config.multicast for config in configs] == [True, False, True]
+
+
 def test_a_backward_config_chooses_only_the_backward_kernel():
     config = default_backward_config("sm_80", DType.BF16, 64)
     q = empty(1, 9, 2, 64).requires_grad_()

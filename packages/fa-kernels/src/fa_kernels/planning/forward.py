@@ -10,14 +10,10 @@ from fa_kernels.planning import auxiliary
 from fa_kernels.planning.binding import Binding
 from fa_kernels.planning.call import Call
 from fa_kernels.planning.checks import check_call, check_index
+from fa_kernels.planning.clusters import choose_cluster_size
 from fa_kernels.planning.params import TABLES
 from fa_kernels.planning.plan import Target
-from fa_kernels.planning.schedule import (
-    choose_cluster_size,
-    draws_tickets,
-    is_persistent,
-    make_schedule,
-)
+from fa_kernels.planning.schedule import draws_tickets, is_persistent, make_schedule
 from fa_kernels.planning.selection import select_forward
 from fa_kernels.planning.sources import FORWARD_PARAMS, source_for
 from fa_kernels.planning.splits import choose_splits

@@ -21,8 +21,6 @@ TAIL_WAVES = 1.5
 # A block draws its next ticket a whole tile early. Over few waves of equal tiles that misplaces
 # more work than dealing them in advance does.
 MIN_WAVES_TO_DRAW = 10
-# Over fewer keys, partners lose more by waiting for each other than they save in loads.
-MIN_KEYS_TO_SHARE = 1024
 
 # One consumer's time over a block of keys, from profiles on an H100.
 MACS_PER_ROW_CYCLE = 32
@@ -44,26 +42,6 @@ def draws_tickets(kernel: KernelIdentity, schedule: Schedule, sm_count: int) -> 
     return traits.varlen or (config.draw_tickets and pays)
 
 
-def choose_cluster_size(call: Call, kernel: KernelIdentity, sm_count: int) -> int:
-    """2 if tiles come in pairs that see the same keys, and it pays to load those once.
-
-    The pairs are two query heads of one KV head or, with no mask, neighbours in a column.
-    """
-    config, traits = kernel.config, kernel.traits
-    if not (isinstance(config, HopperForwardKernelConfig) and config.multicast):
-        return 1
-    if traits.is_decode or traits.page_rows or sm_count < 2:
-        return 1
-    if _most_keys_seen(call, traits) < MIN_KEYS_TO_SHARE:
-        return 1
-    if call.group % 2 == 0:
-        return 2
-    if traits.causal or traits.window or traits.varlen:
-        return 1
-    tile_rows = _tile_rows(kernel, call.seq_q, call.heads * call.batch, sm_count)
-    return 1 if ceil_div(call.seq_q, tile_rows) % 2 else 2
-
-
 def make_schedule(
     call: Call, kernel: KernelIdentity, sm_count: int, splits: int, cluster_size: int
 ) -> Schedule:
@@ -75,7 +53,7 @@ def make_schedule(
     section_columns = _round_up(_columns_sharing_l2(call, traits), partner_heads)
     column_tiles = paired_columns = 0
     rows = call.seq_q * packed
-    tile_rows = _tile_rows(kernel, rows, sequence_columns * call.batch, sm_count)
+    tile_rows = choose_tile_rows(kernel, rows, sequence_columns * call.batch, sm_count)
 
     if traits.varlen:
         tickets = (rows // tile_rows + call.batch) * sequence_columns
@@ -95,7 +73,7 @@ def make_schedule(
     return Schedule(None, tickets, tile_rows, column_tiles, paired_columns, section_columns, splits)
 
 
-def _tile_rows(kernel: KernelIdentity, rows: int, columns: int, sm_count: int) -> int:
+def choose_tile_rows(kernel: KernelIdentity, rows: int, columns: int, sm_count: int) -> int:
     """Lower tiles leave consumers idle, which pays if whole SMs would be idle instead."""
     config, traits = kernel.config, kernel.traits
     if not isinstance(config, HopperForwardKernelConfig) or traits.varlen:
@@ -115,21 +93,14 @@ def _round_up(count: int, step: int) -> int:
     return ceil_div(count, step) * step
 
 
-def _longest_keys(call: Call, traits: Traits) -> int:
+def longest_keys(call: Call, traits: Traits) -> int:
     return call.options.max_seqlen_k if traits.varlen else call.seq_k
-
-
-def _most_keys_seen(call: Call, traits: Traits) -> int:
-    keys = _longest_keys(call, traits)
-    if call.window_left is None or call.window_right is None:
-        return keys
-    return min(keys, call.window_left + 1 + call.window_right)
 
 
 def _columns_sharing_l2(call: Call, traits: Traits) -> int:
     if not traits.causal:
         return 1  # tiles cost the same, so finish one column before the next
-    keys = max(_longest_keys(call, traits), 1)
+    keys = max(longest_keys(call, traits), 1)
     kv_head_bytes = keys * (call.d_head + call.d_value) * ELEMENT_BYTES
     kv_heads = max(L2_SHARE_BYTES // kv_head_bytes, 1)
     if traits.varlen:

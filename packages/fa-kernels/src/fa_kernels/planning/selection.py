@@ -10,6 +10,7 @@ from fa_configs.identity import KernelIdentity
 from fa_configs.steps import get_step
 from fa_configs.traits import Traits
 from fa_kernels.planning.call import Call
+from fa_kernels.planning.clusters import without_idle_multicast
 from fa_kernels.planning.plan import Target
 from fa_kernels.tuned import tuned_config
 
@@ -65,7 +66,9 @@ def _choose_config(call: Call, target: Target, traits: Traits) -> KernelConfig:
     if _straddles_pages(call):
         return default_config("sm_80", call.dtype, tile_width(call), traits)
     default = default_config(target.arch, call.dtype, tile_width(call), traits)
-    return default if traits.is_decode else tuned_config(target, default, traits)
+    if traits.is_decode:
+        return default
+    return without_idle_multicast(tuned_config(target, default, traits), call, traits)
 
 
 def _check_config(call: Call, config: KernelConfig) -> None:
