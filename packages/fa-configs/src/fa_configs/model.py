@@ -10,6 +10,10 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
 def _tile_count(seq_len: int, tile: int) -> int:
     """A partial tile costs as much as a whole one."""
     if seq_len < 0 or tile <= 0:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fa_configs.architectures import RESERVED_SHARED_BYTES, WARP_SIZE, get_architecture
 from fa_configs.config import KernelConfig
-from fa_configs.model import ceil_div
+from fa_configs.model import round_up
 from fa_configs.traits import DENSE, Traits
 
 MAX_REGISTERS_PER_THREAD = 255
@@ -28,7 +28,7 @@ def occupancy(
     config.validate(arch, traits)
     sm = get_architecture(arch)
     warps = config.threads // WARP_SIZE
-    shared = _round_up(config.shared_bytes(traits) + RESERVED_SHARED_BYTES, _SHARED_UNIT)
+    shared = round_up(config.shared_bytes(traits) + RESERVED_SHARED_BYTES, _SHARED_UNIT)
     limits = {
         "shared memory": sm.shared_bytes_per_sm // shared,
         "threads": sm.max_threads_per_sm // config.threads,
@@ -39,7 +39,7 @@ def occupancy(
             raise ValueError(
                 f"registers must be from 1 to {MAX_REGISTERS_PER_THREAD}, not {registers}"
             )
-        per_warp = _round_up(registers * WARP_SIZE, _REGISTER_UNIT)
+        per_warp = round_up(registers * WARP_SIZE, _REGISTER_UNIT)
         warps_per_partition = sm.registers_per_sm // _PARTITIONS // per_warp
         limits["registers"] = warps_per_partition * _PARTITIONS // warps
 
@@ -50,7 +50,3 @@ def occupancy(
         fraction=blocks * config.threads / sm.max_threads_per_sm,
         limited_by=tuple(name for name, limit in limits.items() if limit == blocks),
     )
-
-
-def _round_up(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit

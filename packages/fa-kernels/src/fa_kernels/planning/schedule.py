@@ -7,7 +7,7 @@ from fa_configs.config import KernelConfig
 from fa_configs.enums import ELEMENT_BYTES
 from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
 from fa_configs.identity import KernelIdentity
-from fa_configs.model import ceil_div
+from fa_configs.model import ceil_div, round_up
 from fa_configs.traits import Traits
 from fa_kernels.planning.call import Call
 from fa_kernels.planning.checks import check_index
@@ -50,7 +50,7 @@ def make_schedule(
     packed = call.group if traits.pack_gqa else 1
     sequence_columns = call.heads // packed * splits
     partner_heads = math.gcd(cluster_size, call.group)  # sections must not part them
-    section_columns = _round_up(_columns_sharing_l2(call, traits), partner_heads)
+    section_columns = round_up(_columns_sharing_l2(call, traits), partner_heads)
     column_tiles = paired_columns = 0
     rows = call.seq_q * packed
     tile_rows = choose_tile_rows(kernel, rows, sequence_columns * call.batch, sm_count)
@@ -63,7 +63,7 @@ def make_schedule(
         column_tiles = ceil_div(rows, tile_rows)
         if traits.causal and not traits.window and is_persistent(config):
             tail_columns = math.ceil(TAIL_WAVES * sm_count / column_tiles)
-            section_columns = min(columns, _round_up(tail_columns, partner_heads))
+            section_columns = min(columns, round_up(tail_columns, partner_heads))
             paired_columns = columns - section_columns
         section_columns = min(section_columns, columns)
         tickets = paired_columns * ceil_div(column_tiles, 2)
@@ -87,10 +87,6 @@ def choose_tile_rows(kernel: KernelIdentity, rows: int, columns: int, sm_count: 
 
     lower = min(range(config.B_r, 0, -WARPGROUP_ROWS), key=cycles)
     return lower if cycles(lower) * MIN_GAIN < cycles(config.B_r) else config.B_r
-
-
-def _round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step
 
 
 def longest_keys(call: Call, traits: Traits) -> int:

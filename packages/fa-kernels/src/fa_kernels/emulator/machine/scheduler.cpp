@@ -92,7 +92,8 @@ void run_grid() {
   const Launch& launch = grid().launch;
   for (int started = 0; fault_report.empty();) {
     // Not erase_if, which could free a block before it asks about that block's partner.
-    resident.erase(std::partition(resident.begin(), resident.end(), holds_its_sm), resident.end());
+    const auto finished = std::stable_partition(resident.begin(), resident.end(), holds_its_sm);
+    resident.erase(finished, resident.end());
     while (started < launch.blocks && std::ssize(resident) + cluster_blocks <= launch.sm_count) {
       start_cluster(started);
       started += cluster_blocks;
