@@ -12,7 +12,7 @@ from fa_configs.steps import get_step
 from fa_configs.workload import Workload
 from fa_kernels.autograd import invariance
 from fa_kernels.compiler.compile import CompiledKernel, compile_kernel, compile_many, compile_ptx
-from fa_kernels.compiler.headers import CSRC, headers_of
+from fa_kernels.compiler.headers import CSRC, included_headers
 from fa_kernels.compiler.nvrtc import CompileError
 from fa_kernels.compiler.nvrtc import version as nvrtc_version
 from fa_kernels.compiler.source import KernelSource
@@ -46,7 +46,7 @@ __all__ = [
     "compile_ptx",
     "forget_tuning",
     "gpu_target",
-    "headers_of",
+    "included_headers",
     "nvrtc_version",
     "plan",
     "trace",

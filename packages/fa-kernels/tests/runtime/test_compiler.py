@@ -16,7 +16,8 @@ from fa_kernels.compiler.compile import (
 )
 from fa_kernels.compiler.headers import included_headers
 from fa_kernels.compiler.nvrtc import CompileError
-from fa_kernels.compiler.source import KernelSource, instantiate
+from fa_kernels.compiler.source import KernelSource, instantiate, leaf_fields
+from fa_kernels.compiler.structs import StructReader
 
 HEADER = """
 #include "ptx/kernel.cuh"
@@ -139,6 +140,24 @@ def test_compiler_version_invalidates(make_source, monkeypatch):
     assert compile_kernel(make_source(), "sm_80").folder != first.folder
 
 
+def test_structs_are_read_from_their_headers(tmp_path):
+    (tmp_path / "pair.h").write_text(
+        "struct Pair {\n  const int* data;  // float no;\n  u32 n;\n};"
+    )
+    (tmp_path / "outer.h").write_text(
+        '#include "pair.h"\nconstexpr int kN = 3;\nstruct Outer : Pair {\n  float a, b[kN];\n'
+        "  Pair pair;\n\n  int sum() const { int local; }\n};\nstruct Odd { double x; };"
+    )
+    read = StructReader(tmp_path).read
+    assert list(leaf_fields(outer := read("outer.h", "Outer"))) == [
+        *(("data", 0, 8), ("n", 8, 4), ("a", 12, 4), ("b", 16, 12)),
+        *(("pair.data", 32, 8), ("pair.n", 40, 4)),
+    ]
+    assert type(outer().pair) is read("pair.h", "Pair")
+    with pytest.raises(TypeError, match=r"outer\.h has no struct double"):
+        read("outer.h", "Odd")
+
+
 def test_include_order_and_cycles(tmp_path):
     files = {"twin/a.h": '#include "b.h"', "real/a.h": "hidden", "real/b.h": '#include "a.h" //'}
     for name, text in files.items():
@@ -146,7 +165,7 @@ def test_include_order_and_cycles(tmp_path):
         (tmp_path / name).write_text(text)
     headers = included_headers('#include "a.h"', [tmp_path / "twin", tmp_path / "real"])
     # A header's own folder comes first, as it does for the compiler.
-    assert headers == [files["twin/a.h"], files["real/b.h"], files["real/a.h"]]
+    assert [*headers.values()] == [files["twin/a.h"], files["real/b.h"], files["real/a.h"]]
     (tmp_path / "real/a.h").unlink()
     assert len(included_headers('#include "a.h"', [tmp_path / "twin", tmp_path / "real"])) == 2
 

@@ -6,7 +6,7 @@ from fa_bench.measure.building import Builds, ptx_of
 from fa_bench.measure.kernels import Kernel
 from fa_configs.steps import get_step
 from fa_configs.workload import Workload
-from fa_kernels.tools import KernelSource, Target, headers_of, plan
+from fa_kernels.tools import CSRC, KernelSource, Target, included_headers, plan
 
 
 def review_steps(builds: Builds, target: Target, shipped_too: bool = False) -> Iterator[str]:
@@ -19,7 +19,8 @@ def review_steps(builds: Builds, target: Target, shipped_too: bool = False) -> I
     for version, (workload, kernel, source) in firsts.items():
         step = get_step(version)
         if step.folder:
-            for header in sorted(set(step.folder.headers) - set(headers_of(source))):
+            included = included_headers(source.text, [step.folder.path, CSRC])
+            for header in sorted(step.folder.headers - included.keys()):
                 yield f"{header} is not included, so it has no effect on {step.name}"
         parent = step.parent if step.folder or shipped_too else None
         if parent and not Kernel(kernel.config, parent.name).refusal(workload, target.arch):

@@ -127,5 +127,6 @@ def _through_cache(
     if line_info:  # which holds the headers' paths
         options, includes = [*options, "--generate-line-info", *includes], []
     # The headers count by content and not by path, so a wheel and a checkout share entries.
-    inputs = [str(nvrtc.version()), *options, source.text, *included_headers(source.text, folders)]
+    headers = included_headers(source.text, folders).values()
+    inputs = [str(nvrtc.version()), *options, source.text, *headers]
     return cached(f"{arch}-{source.symbol}", inputs, lambda: build([*options, *includes]))

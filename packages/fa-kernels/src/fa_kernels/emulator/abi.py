@@ -1,57 +1,23 @@
 """The structs of machine/launch.h, and how tensors and tensor maps become them."""
 
 import ctypes
-from ctypes import c_int, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_uint64
 from typing import Any
 
 import torch
 
+from fa_kernels.compiler.structs import StructReader
+from fa_kernels.emulator.host_compiler import TWIN_ROOT
 from fa_kernels.runtime.launch import ELEMENT_BYTES, BoundKernel, TensorMapSpec
 
-_MAX_RANK = 5
 # Nothing is read there. Between Linux's heap and its mappings, it has tensors on both sides.
 ANCHOR = 0x7000_0000_0000
 
-
-class Region(ctypes.Structure):
-    _fields_ = (
-        ("begin", c_uint64),
-        ("end", c_uint64),
-        ("run_bytes", c_uint64),
-        ("rank", c_int64),
-        ("sizes", c_uint64 * _MAX_RANK),
-        ("strides", c_uint64 * _MAX_RANK),
-    )
-
-
-class TensorMapFields(ctypes.Structure):
-    _fields_ = (
-        ("address", c_uint64),
-        ("dims", c_uint64 * _MAX_RANK),
-        ("strides", c_uint64 * _MAX_RANK),
-        ("box", c_uint32 * _MAX_RANK),
-        ("rank", c_uint32),
-        ("swizzle_bytes", c_uint32),
-    )
-
-
-class MachineLaunch(ctypes.Structure):
-    _fields_ = (
-        ("kernel", c_void_p),
-        ("params", c_void_p),
-        ("regions", ctypes.POINTER(Region)),
-        ("seed", c_uint64),
-        ("params_bytes", c_int),
-        ("region_count", c_int),
-        ("blocks", c_int),
-        ("cluster_size", c_int),
-        ("sm_count", c_int),
-        ("is_hopper", c_int),
-        ("shared_wavefronts", c_uint64),
-        ("bank_conflicts", c_uint64),
-        ("softmax_guesses", c_uint64),
-        ("softmax_misses", c_uint64),
-    )
+_read = StructReader(TWIN_ROOT).read
+Region: Any = _read("machine/launch.h", "Region")
+TensorMapFields: Any = _read("machine/launch.h", "TensorMapFields")
+MachineLaunch: Any = _read("machine/launch.h", "Launch")
+_MAX_RANK = len(Region().sizes)
 
 
 def region_of(tensor: torch.Tensor) -> Region:

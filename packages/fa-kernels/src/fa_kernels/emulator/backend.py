@@ -38,7 +38,6 @@ class Emulation:
     softmax_misses: int = 0  # and those of them that it had to redo
 
 
-_TOTALS = ("shared_wavefronts", "bank_conflicts", "softmax_guesses", "softmax_misses")
 _emulations: list[Emulation] = []
 _machine_lock = threading.Lock()  # the machine runs one launch at a time
 
@@ -111,11 +110,12 @@ class EmulatorBackend:
         if launch.uses_counter and (offset := kernel.counter_offset()) is not None:
             ctypes.c_uint64.from_address(params + offset).value = counter.data_ptr()
             tensors.append(counter)
+        regions = (Region * len(tensors))(*map(region_of, tensors))
         machine = MachineLaunch(
             kernel=entry,
             params=params,
             params_bytes=size,
-            regions=(Region * len(tensors))(*map(region_of, tensors)),
+            regions=ctypes.addressof(regions),
             region_count=len(tensors),
             blocks=launch.blocks,
             cluster_size=launch.cluster_size,
@@ -126,8 +126,8 @@ class EmulatorBackend:
         with _machine_lock:
             report = _load_machine()(machine)
             emulation.launches += 1
-            for total in _TOTALS:
-                setattr(emulation, total, getattr(emulation, total) + getattr(machine, total))
+            for total, _ in machine.counters._fields_:
+                vars(emulation)[total] += getattr(machine.counters, total)
         if report is not None:
             raise fault_from(report.decode(), symbol, library, emulation.seed)
         if left := counter.item():

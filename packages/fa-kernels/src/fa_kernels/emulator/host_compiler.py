@@ -70,7 +70,12 @@ def _build(
             _run(compiler, arguments, f"compile {name} for the emulator", folder)
             return {"library.so": Path(folder, "library.so").read_bytes()}
 
-    inputs = [_fingerprint(compiler), *options, text, *included_headers(text, include_dirs)]
+    inputs = [
+        _fingerprint(compiler),
+        *options,
+        text,
+        *included_headers(text, include_dirs).values(),
+    ]
     return cached(f"emulated-{name}", inputs, build) / "library.so"
 
 

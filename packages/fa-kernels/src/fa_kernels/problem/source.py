@@ -36,5 +36,5 @@ def require_carried(features: list[Feature], traits: Traits, *sources: KernelSou
 
 @functools.cache
 def _names_read_by(source: KernelSource) -> set[str]:
-    code = re.sub("//.*", "", "\n".join(included_headers(source.text, [CSRC])))
+    code = re.sub("//.*", "", "\n".join(included_headers(source.text, [CSRC]).values()))
     return set(re.findall(r"(?:\.|Traits::)\w+", code))

@@ -21,7 +21,7 @@ u64 shuffle(u64 value, int source_lane);
 bool any_lane(bool predicate);
 void sync_warp();
 void set_registers(int per_thread, bool grow);
-void count_event(int event);
+void count_softmax(bool is_miss);
 
 // barriers.cpp
 void sync_block();

@@ -1,4 +1,4 @@
-// What Python hands to the machine, and gets back. abi.py mirrors these structs.
+// What Python hands to the machine, and gets back. abi.py reads these structs.
 #pragma once
 
 #include "machine/instructions.h"
@@ -24,7 +24,7 @@ struct TensorMapFields {
 
 struct Counters {
   u64 shared_wavefronts, bank_conflicts;
-  u64 events[2];
+  u64 softmax_guesses, softmax_misses;
 };
 
 struct Launch {

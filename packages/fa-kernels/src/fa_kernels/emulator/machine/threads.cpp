@@ -48,6 +48,9 @@ void set_registers(int per_thread, bool grow) {
   });
 }
 
-void count_event(int event) { grid().launch.counters.events[event] += lane().index == 0; }
+void count_softmax(bool is_miss) {
+  Counters& counters = grid().launch.counters;
+  (is_miss ? counters.softmax_misses : counters.softmax_guesses) += lane().index == 0;
+}
 
 }  // namespace fa::emulator

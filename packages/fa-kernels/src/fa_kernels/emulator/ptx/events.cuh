@@ -7,6 +7,6 @@ namespace fa::ptx {
 
 enum class Event { softmax_guess, softmax_miss };
 
-inline void count_event(Event event) { emulator::count_event(int(event)); }
+inline void count_event(Event event) { emulator::count_softmax(event == Event::softmax_miss); }
 
 }  // namespace fa::ptx
