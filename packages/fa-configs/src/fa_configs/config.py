@@ -1,7 +1,7 @@
 """What every kernel config has in common: its spellings, its order and its validation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, total_ordering
@@ -23,6 +23,8 @@ PANEL_BYTES = 128  # a tile's rows are cut into pieces of this size
 NO_FEATURES = "none"
 
 CONFIG_CLASSES: list[type["KernelConfig"]] = []
+# By kind of call and tile width: a config that lacks only its dtype and d_head.
+ConfigTable = dict[tuple[str, int], Callable[..., "KernelConfig"]]
 
 
 def head_tile(d_head: int) -> int:

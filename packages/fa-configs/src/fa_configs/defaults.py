@@ -15,16 +15,15 @@ from fa_configs.config import (
     HALF_WIDTH,
     HEAD_TILES,
     LATENT_TILE,
+    ConfigTable,
     KernelConfig,
     head_tile,
 )
 from fa_configs.enums import SIXTEEN_BIT, DType, SoftmaxMode
+from fa_configs.fp8_defaults import FP8_CACHE, FP8_QUERIES
 from fa_configs.hopper import HopperForwardKernelConfig
 from fa_configs.portable import FlashForwardKernelConfig
 from fa_configs.traits import DENSE, Traits
-
-# By kind of call and tile width: a config that lacks only its dtype and d_head.
-_Table = dict[tuple[str, int], Callable[..., KernelConfig]]
 
 _hopper = partial(HopperForwardKernelConfig, q_in_registers=False, draw_tickets=True)
 _multicast = partial(_hopper, multicast=True)
@@ -36,7 +35,7 @@ _wide_decode = partial(_wide, tma_store=False, l2_hints=True)
 _hopper_latent = partial(_wide_decode, multicast=True, prefetch_blocks=1)
 
 # The winners of `fa-bench tune` on an H100. Masked calls add l2_hints.
-_HOPPER: _Table = {
+_HOPPER: ConfigTable = {
     ("dense", 64): partial(_hopper, B_r=256, B_c=64, stages=4, double_q=True),
     ("dense", 128): partial(_multicast, B_r=192, B_c=64, stages=4),
     ("dense", 192): partial(_multicast, B_r=128, B_c=64, stages=3, q_in_registers=True),
@@ -73,33 +72,6 @@ _NARROW: dict[int, dict[str, int]] = {
     80: {"q_in_registers": True, "B_c": 96, "stages": 3},
 }
 
-# FP8 queries. overlap_items gains nothing here, and takes registers.
-_fp8 = partial(HopperForwardKernelConfig, overlap_items=False, draw_tickets=True, multicast=True)
-_FP8: _Table = {
-    ("dense", 64): partial(_fp8, B_r=256, B_c=64, stages=4, multicast=False),
-    ("dense", 128): partial(_fp8, B_r=192, B_c=96, q_in_registers=False, double_q=True),
-    ("dense", 192): partial(_fp8, B_r=128, B_c=64),
-    ("dense", 256): partial(_fp8, B_r=128, B_c=64),
-    ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
-    ("decode", 128): partial(_hopper_decode, B_c=128, stages=3),
-    ("decode", 192): partial(_hopper_decode, B_c=64, stages=3),
-    ("decode", 256): partial(_hopper_decode, B_c=64, stages=2, overlap_items=False),
-}
-_FP8 |= {("masked", d): partial(_FP8["dense", d], l2_hints=True) for d in HEAD_TILES[:-1]}
-_FP8["few_keys", 128] = partial(_fp8, B_r=192, B_c=64, stages=4)
-_FP8["masked", 128] = partial(_FP8["few_keys", 128], l2_hints=True)
-# 16-bit queries on an FP8 cache. The warpgroup that widens it leaves room for two consumers.
-_FP8_CACHE: _Table = {
-    ("dense", 64): partial(_hopper, B_r=128, B_c=128, stages=2, double_q=True),
-    ("dense", 128): partial(_hopper, B_r=128, B_c=96, stages=2),
-    ("dense", 192): partial(_hopper, B_r=128, B_c=48, stages=3),
-    ("dense", 256): partial(_hopper, B_r=128, B_c=32, stages=3, overlap_items=False),
-    ("decode", 64): partial(_hopper_decode, B_c=128, stages=4),
-    ("decode", 128): partial(_hopper_decode, B_c=128, stages=2),
-    ("decode", 192): partial(_hopper_decode, B_c=64, stages=3, q_in_registers=False),
-    ("decode", 256): partial(_hopper_decode, B_c=32, stages=6, q_in_registers=False),
-}
-
 _portable = partial(
     FlashForwardKernelConfig,
     async_copy=True,
@@ -115,7 +87,7 @@ _speculative = partial(_portable, n_warps=4, speculative_softmax=True)
 _latent = partial(_portable, eager_load_blocks=False)
 
 # Every entry fits the 99 KB of sm_86, sm_89 and sm_120.
-_PORTABLE: _Table = {
+_PORTABLE: ConfigTable = {
     ("dense", 64): partial(_speculative, B_r=128, B_c=64, Q_mma_load_K_tiles=0),
     ("dense", 128): partial(_speculative, B_r=128, B_c=64),
     ("dense", 192): partial(_speculative, B_r=64, B_c=64),
@@ -187,9 +159,9 @@ def default_config(arch: str, dtype: DType, d_head: int, traits: Traits = DENSE)
     return table[kind, width](dtype, width, **changes)
 
 
-def _table_for(arch: str, dtype: DType, traits: Traits) -> _Table:
+def _table_for(arch: str, dtype: DType, traits: Traits) -> ConfigTable:
     if get_architecture(arch).name == HOPPER:
-        return _FP8 if dtype is DType.FP8 else _FP8_CACHE if traits.fp8_cache else _HOPPER
+        return FP8_QUERIES if dtype is DType.FP8 else FP8_CACHE if traits.fp8_cache else _HOPPER
     if dtype is DType.FP8:
         raise ValueError(f"FP8 queries need the Hopper kernels ({HOPPER}), not those for {arch}")
     return _PORTABLE
@@ -211,7 +183,7 @@ def mixed_config(arch: str, dtype: DType, d_head: int, traits: Traits = DENSE) -
 
 def few_keys_config(dtype: DType, d_head: int, traits: Traits) -> KernelConfig | None:
     """For short sequences, where the default has long blocks and would waste much of the last."""
-    make = _FP8.get(("few_keys", head_tile(d_head))) if dtype is DType.FP8 else None
+    make = FP8_QUERIES.get(("few_keys", head_tile(d_head))) if dtype is DType.FP8 else None
     return make(dtype, head_tile(d_head)) if make and not traits.is_masked else None
 
 
