@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 import transformers
 
-from fa_bench.measure import dropin, suites, whole_models
+from fa_bench.measure import dropin, suites
 
 
 @pytest.fixture
 def tiny(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parents[3] / ".nox/libraries")])
     layers = {"num_hidden_layers": 1, "intermediate_size": 16, "vocab_size": 32}
-    monkeypatch.setattr(whole_models, "LLAMA", layers)
-    sizes = {"TEXT_TOKENS": 4, "WAN_FFN_WIDTH": 16, "NEW_TOKENS": 2, "SHORTEST_PROMPT": 3}
+    monkeypatch.setattr(dropin, "LLAMA", layers)
+    sizes = {"TEXT_TOKENS": 4, "WAN_FFN_WIDTH": 16, "BATCH_NEW_TOKENS": 2, "SHORTEST_PROMPT": 3}
     for constant, value in sizes.items():
         monkeypatch.setattr(dropin, constant, value)
     pages = transformers.ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=64)

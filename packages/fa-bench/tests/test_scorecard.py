@@ -10,7 +10,7 @@ import pytest
 
 from fa_bench import cli
 from fa_bench.commands import eager, masks, time
-from fa_bench.measure import timing, whole_models
+from fa_bench.measure import timing
 from fa_bench.measure.contenders import Contender
 from fa_bench.measure.mask_suite import MOD_CALLS
 from fa_bench.measure.results import Measurement, Refusal, Regime, Role, Sample
@@ -59,7 +59,6 @@ def clock(monkeypatch, fake_gpu):
     monkeypatch.setattr(timing, "time_workload", time_workload)
     monkeypatch.setattr(time, "build_accepted", uncompiled)
     monkeypatch.setattr(eager, "time_host", partial(time_eagerly, "REFERENCE_V2"))
-    monkeypatch.setattr(whole_models, "time_models", partial(time_eagerly, "REFERENCE_SDPA"))
     monkeypatch.setattr(
         masks,
         "time_mod_calls",

@@ -7,7 +7,7 @@ import pytest
 
 import fa_kernels
 from fa_bench import read_results
-from fa_bench.measure import building, eager, host_time, suites, whole_models
+from fa_bench.measure import building, dropin, eager, host_time, suites
 from fa_bench.measure.results import Role
 from fa_configs import Workload
 
@@ -105,13 +105,13 @@ def test_a_wrong_eager_call_is_not_timed(bench, fake_gpu):
     assert "default is wrong on same_shapes" in done.err
 
 
-@pytest.mark.parametrize("name", suites.WHOLE_MODELS)
+@pytest.mark.parametrize("name", ["generate", "bert"])
 def test_whole_models_run_on_both_attentions(bench, fake_gpu, monkeypatch, name):
     tiny = {"num_hidden_layers": 1, "intermediate_size": 16, "vocab_size": 32}
     for constant, value in {"LLAMA": tiny, "BERT": tiny, "NEW_TOKENS": 3}.items():
-        monkeypatch.setattr(whole_models, constant, value)
-    workload = replace(suites.WHOLE_MODELS[name], heads=1, kv_heads=1, seq_q=20, seq_k=20)
-    monkeypatch.setitem(suites.WHOLE_MODELS, name, workload)
+        monkeypatch.setattr(dropin, constant, value)
+    workload = replace(suites.DROP_INS[name], heads=1, kv_heads=1, seq_q=20, seq_k=20)
+    monkeypatch.setitem(suites.DROP_INS, name, workload)
     done = bench(f"eager --only {name} --num-repeats 1 --json")
     names = [each["name"] for each in json.loads(done.out)["measurements"]]
     assert names == ["REFERENCE_SDPA", "default", "REFERENCE_SDPA"]

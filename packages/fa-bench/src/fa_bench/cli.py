@@ -11,7 +11,7 @@ from fa_bench import __version__
 from fa_bench.commands import flags
 from fa_bench.measure.mask_suite import MASKED
 from fa_bench.measure.nvml import stop_signals_as_interrupts
-from fa_bench.measure.suites import DROP_INS, HOST_CALLS, WHOLE_MODELS
+from fa_bench.measure.suites import DROP_INS, HOST_CALLS
 from fa_bench.scorecard.experiments import EXPERIMENTS
 from fa_configs.enums import DType, Pass
 from fa_configs.workload import STANDARD_SEQ_LENS
@@ -40,7 +40,7 @@ def _time(parser: argparse.ArgumentParser) -> None:
 
 def _eager(parser: argparse.ArgumentParser) -> None:
     """Time eager calls on the host, and whole models, against PyTorch's SDPA."""
-    add, names = parser.add_argument, [*HOST_CALLS, *WHOLE_MODELS, *DROP_INS]
+    add, names = parser.add_argument, [*HOST_CALLS, *DROP_INS]
     add(
         "--only",
         type=flags.words({name: name for name in names}),

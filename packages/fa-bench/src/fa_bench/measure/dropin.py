@@ -1,4 +1,4 @@
-"""Other libraries' models with random weights, as they come and after our one line."""
+"""Other libraries' models with random weights, as they come and on our attention."""
 
 import importlib
 import random
@@ -21,7 +21,11 @@ from fa_profile.command import CommandError
 TEXT_TOKENS = 512  # of both diffusion models
 WAN_FFN_WIDTH = 8960  # Wan 2.1, 1.3B
 VIT = {"model_name": "vit_large_patch16_224"}
-NEW_TOKENS, SHORTEST_PROMPT = 64, 100
+# Eight layers of Llama 3 8B, and BERT-base. The workload gives the heads and their size.
+LLAMA = {"num_hidden_layers": 8, "intermediate_size": 14336, "vocab_size": 128256}
+BERT = {"num_hidden_layers": 12, "intermediate_size": 3072}
+NEW_TOKENS = 32
+BATCH_NEW_TOKENS, SHORTEST_PROMPT = 64, 100
 MAX_DIFFERENCE = 0.1  # of the two outputs, relative to their norm
 MIN_SAME_TOKENS = 0.5  # random weights make many near ties
 
@@ -34,6 +38,7 @@ class _Case(NamedTuple):
     calls: int  # in a turn
     ours: _Context = _activated
     theirs: _Context = nullcontext
+    compared: Callable[[], Tensor] | None = None  # if not what `run` returns
 
 
 def time_drop_ins(gpu: Gpu, workloads: Sequence[Workload], rounds: int, results: Results) -> None:
@@ -77,6 +82,10 @@ def _race_models(gpu: Gpu, workload: Workload, rounds: int, results: Results) ->
 
     sides = [side(SDPA_NAME, Role.REFERENCE, case.theirs), side("default", Role.KERNEL, case.ours)]
     measurements = race_eagerly(gpu, workload, sides, rounds, case.calls)
+    if case.compared:
+        for each in sides:
+            with each.context():
+                outputs[each.name] = case.compared()
     if problem := _disagreement(outputs["default"], outputs[SDPA_NAME]):
         results.failures.append(f"default is wrong on {workload}: {problem}")
     else:
@@ -142,10 +151,51 @@ def _vit_training(workload: Workload) -> _Case:
     return _Case(step, calls=2)
 
 
-def _generate_batch(workload: Workload) -> _Case:
-    from fa_bench.measure import whole_models  # needs transformers
+def _transformer(workload: Workload, kind: str, **settings: Any) -> Any:
+    transformers, heads = _library("transformers"), workload.heads
+    sizes = {"hidden_size": heads * workload.d_head, "num_attention_heads": heads}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
+    auto = transformers.AutoModelForCausalLM if workload.causal else transformers.AutoModel
+    return auto.from_config(config, dtype=torch.bfloat16).eval()
 
-    model, _ = whole_models.llama(workload)
+
+def _llama(workload: Workload) -> Any:
+    heads = workload.kv_heads
+    return _transformer(workload, "llama", **LLAMA, num_key_value_heads=heads, pad_token_id=0)
+
+
+def _by_name(model: Any, run: Callable[[], Tensor], calls: int) -> _Case:
+    """Both sides share a model of transformers, and name its attention."""
+
+    @contextmanager
+    def using(attention: str) -> Iterator[None]:
+        model.set_attn_implementation(attention)
+        with torch.no_grad():
+            yield
+
+    ours = fa_kernels.register_transformers()
+    return _Case(run, calls, partial(using, ours), partial(using, "sdpa"))
+
+
+def _prompt(model: Any, workload: Workload) -> dict[str, Tensor]:
+    tokens = torch.randint(model.config.vocab_size, (workload.batch, workload.seq_q))
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+def _bert(workload: Workload) -> _Case:
+    inputs = _prompt(model := _transformer(workload, "bert", **BERT), workload)
+    return _by_name(model, lambda: model(**inputs)[0], calls=10)
+
+
+def _generate(workload: Workload) -> _Case:
+    inputs = _prompt(model := _llama(workload), workload)
+    exactly = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    case = _by_name(model, partial(model.generate, **inputs, do_sample=False, **exactly), calls=1)
+    return case._replace(compared=lambda: model.base_model(**inputs)[0])
+
+
+def _generate_batch(workload: Workload) -> _Case:
+    model = _llama(workload)
     draw = random.Random(0)
     prompts = [
         draw.choices(
@@ -154,7 +204,7 @@ def _generate_batch(workload: Workload) -> _Case:
         for _ in range(workload.batch)
     ]
     settings = _library("transformers").GenerationConfig(
-        max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1
+        max_new_tokens=BATCH_NEW_TOKENS, do_sample=False, eos_token_id=-1
     )
 
     def generate() -> Tensor:
@@ -162,21 +212,16 @@ def _generate_batch(workload: Workload) -> _Case:
         requests = sorted(
             model.generate_batch(prompts, settings).values(), key=lambda r: r.prompt_ids
         )
-        if [len(each.generated_tokens) for each in requests] != [NEW_TOKENS] * len(prompts):
+        if [len(each.generated_tokens) for each in requests] != [BATCH_NEW_TOKENS] * len(prompts):
             raise CommandError("generate_batch left requests unfinished; its log says why")
         return torch.tensor([each.generated_tokens[0] for each in requests])
 
-    @contextmanager
-    def using(attention: str) -> Iterator[None]:
-        model.set_attn_implementation(attention)
-        yield
-
-    return _Case(
-        generate, 1, partial(using, fa_kernels.register_transformers()), partial(using, "sdpa")
-    )
+    return _by_name(model, generate, calls=1)
 
 
 _CASES = {
+    "generate": _generate,
+    "bert": _bert,
     "flux_block": _flux_block,
     "wan_block": _wan_block,
     "vit_l_training": _vit_training,

@@ -84,11 +84,9 @@ HOST_CALLS = {
         *("append", "append_new_int"),
     )
 }
-WHOLE_MODELS = {
+DROP_INS = {
     "generate": Workload(1, 32, 8, 1024, 1024, 128, causal=True, name="generate"),
     "bert": Workload(1, 12, 12, 128, 128, 64, name="bert"),
-}
-DROP_INS = {
     "activated": replace(_SMALL_CALL, name="activated"),
     "flux_block": replace(MODELS["flux"], name="flux_block"),
     "wan_block": replace(MODELS["wan"], name="wan_block"),

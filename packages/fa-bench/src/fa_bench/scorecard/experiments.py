@@ -1,6 +1,5 @@
 """The runs that the goals are read from. Each is a command line of fa-bench."""
 
-from fa_bench.measure.suites import WHOLE_MODELS
 from fa_configs.architectures import HOPPER
 from fa_configs.defaults import default_backward_config, default_config
 from fa_configs.enums import DType
@@ -37,7 +36,7 @@ EXPERIMENTS = {
     "invariant_decode": f"time --suite serving --only even --page-sizes 16 {_INVARIANT}",
     "masks": "masks",
     "host": "eager",
-    "transformers": f"eager --only {','.join(WHOLE_MODELS)} --num-repeats 7",
+    "transformers": "eager --only generate,bert --num-repeats 7",
     "dropin": "eager --only activated,flux_block,wan_block,vit_l_training --num-repeats 7",
     "batching": "eager --only generate_batch --num-repeats 1",
     "portable": (

@@ -17,7 +17,6 @@ from fa_bench.measure.suites import (
     MODELS,
     NEVER_TRAINED,
     SERVER_STEPS,
-    WHOLE_MODELS,
     WIDE_HEADS,
     training,
 )
@@ -236,10 +235,9 @@ def _eager() -> Iterator[Goal]:
         call = Speedup("host", [workload], [FA2], regime=Regime.EAGER)
         bound = _HOST_TIME_RATIO.get(name, 1.3)
         yield Goal(call, "time / PyTorch's", bound, Speedup.time_ratio, at_most=True)
-    for workload in WHOLE_MODELS.values():
-        model = Speedup("transformers", [workload], [SDPA_NAME], regime=Regime.EAGER)
-        yield Goal(model, "vs sdpa", 1)
     drop_in = partial(Speedup, rivals=[SDPA_NAME], regime=Regime.EAGER)
+    for name in ("generate", "bert"):
+        yield Goal(drop_in("transformers", [DROP_INS[name]]), "vs sdpa", 1)
     for name, bound in (("flux_block", 1), ("wan_block", 1.10), ("vit_l_training", 1)):
         yield Goal(drop_in("dropin", [DROP_INS[name]]), "vs its default", bound)
     yield Goal(drop_in("batching", [DROP_INS["generate_batch"]]), "vs its default", 1)
