@@ -27,8 +27,8 @@ def small(monkeypatch):
 
 def test_each_kind_of_call_is_checked_and_timed(bench, fake_gpu, tmp_path):
     assert bench("masks --references none --num-repeats 1 --only learnt_bias").status == 0
-    done = bench(f"{LINE},host --pass forward --save run.json")
-    assert done.status == 0, done.err
+    done = bench(f"{LINE},host --pass forward --save run.json --lock-clocks")
+    assert (done.status, fake_gpu.locks) == (0, [False, True]), done.err
     assert all(name in done.out for name in (*NAMES, "new_function", "known_function"))
     assert json.loads((tmp_path / "run.json").read_text())["complete"]
 

@@ -16,7 +16,7 @@ from fa_bench.scorecard.experiments import EXPERIMENTS
 from fa_configs.enums import DType, Pass
 from fa_configs.workload import STANDARD_SEQ_LENS
 from fa_profile.command import Parser, positive_int, run_command
-from fa_profile.output import add_output_flags, file_in
+from fa_profile.output import add_output_flags, check_writable
 from fa_profile.ptxas_table import add_ptxas_flags
 from fa_profile.sass_table import add_sass_flags
 
@@ -40,29 +40,18 @@ def _time(parser: argparse.ArgumentParser) -> None:
 
 def _eager(parser: argparse.ArgumentParser) -> None:
     """Time eager calls on the host, and whole models, against PyTorch's SDPA."""
-    add, names = parser.add_argument, [*HOST_CALLS, *DROP_INS]
-    add(
-        "--only",
-        type=flags.words({name: name for name in names}),
-        default=list(HOST_CALLS),
-        metavar="NAMES",
-        help=f"any of {', '.join(names)} (default: the first {len(HOST_CALLS)})",
+    flags.add_only_flag(parser, [*HOST_CALLS, *DROP_INS], usual=len(HOST_CALLS))
+    parser.add_argument(
+        "--num-repeats", type=positive_int, default=15, help="rounds kept (default: %(default)s)"
     )
-    add("--num-repeats", type=positive_int, default=15, help="rounds kept (default: %(default)s)")
     flags.add_save_flag(parser)
     add_output_flags(parser)
 
 
 def _masks(parser: argparse.ArgumentParser) -> None:
     """Race masks, biases and dropout against FlexAttention and PyTorch's SDPA."""
-    add, names = parser.add_argument, [*MASKED, "host"]
-    add(
-        "--only",
-        type=flags.words({name: name for name in names}),
-        default=names,
-        metavar="NAMES",
-        help=f"any of {', '.join(names)} (default: all)",
-    )
+    flags.add_only_flag(parser, [*MASKED, "host"])
+    add = parser.add_argument
     add(
         "--pass",
         dest="passes",
@@ -100,12 +89,7 @@ def _profile(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--runs", type=positive_int, default=1, help="calls to average (default: %(default)s)")
     add("--no-sort", action="store_true", help="keep launch order")
-    add(
-        "--report",
-        type=partial(file_in, name="profile.ncu-rep"),
-        metavar="FILE",
-        help="also save an .ncu-rep",
-    )
+    flags.add_file_flag(parser, "--report", "profile.ncu-rep", "also save an .ncu-rep")
     flags.add_lock_flag(parser)
     add_output_flags(parser)
 
@@ -150,13 +134,9 @@ def _compare(parser: argparse.ArgumentParser) -> None:
 def _report(parser: argparse.ArgumentParser) -> None:
     """Turn result files into charts and one self-contained HTML page."""
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="result files")
-    parser.add_argument(
-        "--output",
-        type=partial(file_in, name="report.html"),
-        default=Path("report", "report.html"),
-        metavar="FILE",
-        help="the page, or its folder; the charts go beside it (default: %(default)s)",
-    )
+    about = "the page, or its folder; the charts go beside it (default: %(default)s)"
+    flags.add_file_flag(parser, "--output", "report.html", about)
+    parser.set_defaults(output=Path("report", "report.html"))
 
 
 def _ladder(parser: argparse.ArgumentParser) -> None:
@@ -167,12 +147,7 @@ def _ladder(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=flags.one(DType.parse), default=DType.FP16, help="fp16 (default) or bf16")
     add("--seq-len", type=positive_int, default=4096, help="default: %(default)s")
     add("--batch", type=positive_int, help="default: the standard workload's")
-    add(
-        "--chart",
-        type=partial(file_in, name="ladder.png"),
-        metavar="FILE",
-        help="draw the chart, as a PNG",
-    )
+    flags.add_file_flag(parser, "--chart", "ladder.png", "draw the chart, as a PNG")
     add("--times-only", action="store_true", help="skip the emulator and the disassembler")
     flags.add_timing_flags(parser)
     flags.add_reference_flags(parser)
@@ -183,14 +158,8 @@ def _ladder(parser: argparse.ArgumentParser) -> None:
 
 def _scorecard(parser: argparse.ArgumentParser) -> None:
     """Measure every speed that the project aims for on an H100; exit 1 unless all are met."""
+    flags.add_only_flag(parser, [*EXPERIMENTS])
     add = parser.add_argument
-    add(
-        "--only",
-        type=flags.words({name: name for name in EXPERIMENTS}),
-        default=list(EXPERIMENTS),
-        metavar="NAMES",
-        help=f"any of {', '.join(EXPERIMENTS)} (default: all)",
-    )
     add(
         "--folder",
         type=Path,
@@ -296,6 +265,7 @@ def build_parser() -> Parser:
 
 
 def _dispatch(name: str, arguments: argparse.Namespace) -> int:
+    check_writable(*map(vars(arguments).get, ("output", "save", "chart", "report")))
     status: int = importlib.import_module(f"fa_bench.commands.{name}").run(arguments)
     return status
 

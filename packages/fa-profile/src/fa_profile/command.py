@@ -57,8 +57,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+    note(f"warning: {message}")
 
 
 def run_command(
@@ -82,7 +86,7 @@ def run_command(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_CLOSED_PIPE
     except KeyboardInterrupt:
-        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        note(f"{parser.prog}: interrupted")
         return EXIT_INTERRUPTED
     except MemoryError:
         cause = "out of memory; give it a smaller input, or more memory"
@@ -91,7 +95,7 @@ def run_command(
     else:
         return status or 0
     # Only here, past the handlers, has the failed call's memory been freed.
-    print(f"{parser.prog}: error: {printable(cause)}", file=sys.stderr)
+    note(f"{parser.prog}: error: {cause}")
     return EXIT_ERROR
 
 

@@ -67,6 +67,11 @@ def emit(columns: Sequence[Column], rows: Iterable[Row], arguments: argparse.Nam
         write_rows(columns, rows, arguments.format, file, arguments.wide)
 
 
+def emit_lines(lines: Iterable[str], arguments: argparse.Namespace) -> None:
+    with open_output(arguments) as file:
+        file.writelines(f"{printable(line)}\n" for line in lines)
+
+
 @contextmanager
 def open_output(arguments: argparse.Namespace) -> Iterator[TextIO]:
     """Stdout, or the file of --output, which keeps its old text until the block has ended well."""
@@ -77,6 +82,19 @@ def open_output(arguments: argparse.Namespace) -> Iterator[TextIO]:
         arguments.output, "w", encoding="utf-8", errors="backslashreplace", newline=""
     ) as file:
         yield cast(TextIO, file)
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Refuses a bad destination before the measuring, not after it."""
+    given = [path for path in paths if path is not None]
+    for path in given:
+        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
+        if path.is_dir():
+            raise CommandError(f"{path} is a folder; name a file")
+        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+            raise CommandError(f"cannot write {path}, because of {nearest}")
+    if len({path.resolve() for path in given}) < len(given):
+        raise CommandError("two outputs name the same file")
 
 
 def check_output(arguments: argparse.Namespace, inputs: Iterable[str | Path]) -> None:

@@ -3,10 +3,9 @@
 import argparse
 import dataclasses
 import operator
-import sys
 from collections.abc import Iterator, Sequence
 
-from fa_profile.command import EXIT_CHECK_FAILED, CommandError, printable, warn
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note, warn
 from fa_profile.comparison import Figures, report_comparison
 from fa_profile.inputs import MAX_WARNINGS
 from fa_profile.names import add_kernel_filter, choose_kernels, display_name, display_names, shorten
@@ -130,12 +129,11 @@ def _list_spills(functions: Sequence[PtxasRecord]) -> None:
     for function in functions[:MAX_WARNINGS]:
         name = f"{shorten(display_name(function.name))} ({function.arch or 'device function'})"
         if function.spilled is None:
-            print(printable(f"spills unknown: {name}"), file=sys.stderr)
+            note(f"spills unknown: {name}")
         else:
-            sizes = (
-                f"{function.stack_frame} B stack frame, {function.spill_stores} B spill stores, "
-                f"{function.spill_loads} B spill loads"
+            note(
+                f"spilled: {name}: {function.stack_frame} B stack frame, "
+                f"{function.spill_stores} B spill stores, {function.spill_loads} B spill loads"
             )
-            print(printable(f"spilled: {name}: {sizes}"), file=sys.stderr)
     if len(functions) > MAX_WARNINGS:
-        print(f"and {len(functions) - MAX_WARNINGS} more", file=sys.stderr)
+        note(f"and {len(functions) - MAX_WARNINGS} more")

@@ -8,10 +8,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from fa_profile.command import CommandError, printable, warn
+from fa_profile.command import CommandError, warn
 from fa_profile.loops import NoLoopError, main_loop, shortest_path
 from fa_profile.names import display_names
-from fa_profile.output import Column, Fit, Row, add_output_flags, check_output, emit, open_output
+from fa_profile.output import Column, Fit, Row, add_output_flags, check_output, emit, emit_lines
 from fa_profile.sass import SassKernel, diff_histograms, histogram, read_sass
 from fa_profile.source_lines import SourceLine
 
@@ -103,7 +103,7 @@ def report_sass(kernels: Sequence[SassKernel], arguments: argparse.Namespace) ->
         rows = (row for kernel in kernels for row in make_rows(kernel, arguments))
         emit(_BY_LINE_COLUMNS if source else _HISTOGRAM_COLUMNS, rows, arguments)
     elif arguments.format == "table":
-        _write_text((line for kernel in kernels for line in _listing(kernel, source)), arguments)
+        emit_lines((line for kernel in kernels for line in _listing(kernel, source)), arguments)
     else:
         rows = (
             {"kernel": kernel.name, "arch": kernel.arch, **instruction._asdict()}
@@ -123,7 +123,7 @@ def report_sass_diff(before: SassKernel, after: SassKernel, arguments: argparse.
         if arguments.format != "table":
             raise CommandError("the difference of two listings is text: drop --csv and --json")
         sides = _comparable(before), _comparable(after)
-        _write_text(difflib.unified_diff(*sides, before.name, after.name, lineterm=""), arguments)
+        emit_lines(difflib.unified_diff(*sides, before.name, after.name, lineterm=""), arguments)
         return
     old, new = (histogram(side.instructions, arguments.modifiers) for side in (before, after))
     counts = [(opcode, old[opcode], new[opcode]) for opcode in diff_histograms(old, new)]
@@ -228,8 +228,3 @@ def _comparable(kernel: SassKernel) -> list[str]:
         text = f"{each.predicate} {each.mnemonic} {operands}".strip().replace(".reuse", "")
         lines.append(_REGISTER_NUMBER.sub(r"\1", text))
     return lines
-
-
-def _write_text(lines: Iterator[str], arguments: argparse.Namespace) -> None:
-    with open_output(arguments) as file:
-        file.writelines(f"{printable(line)}\n" for line in lines)

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fa_bench.commands.common import target_of, uses_gpu, warn_of_idle_changes
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_kernels, chosen_steps
 from fa_bench.measure import device
 from fa_bench.measure.building import Builds, build_all, compiled_builds, config_name
@@ -17,7 +16,7 @@ from fa_bench.measure.checking import check_in_emulator, check_on_gpu
 from fa_bench.measure.results import label_of
 from fa_bench.measure.timing import check_fits
 from fa_bench.report.summary import case_of
-from fa_profile.command import EXIT_CHECK_FAILED, CommandError
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note
 from fa_profile.output import Column, Fit, emit
 from fa_profile.toolkit import find_tool
 
@@ -36,7 +35,6 @@ COLUMNS = (
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_writable(arguments.output)
     sanitized = arguments.sanitizer != "none"
     if sanitized and not uses_gpu(arguments):
         raise CommandError("--sanitizer needs a GPU; without it, the emulator checks for faults")

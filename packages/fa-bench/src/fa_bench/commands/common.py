@@ -5,10 +5,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_kernels, chosen_steps
 from fa_bench.measure import device
 from fa_bench.measure.building import Build, Builds, absent_gpu, build_all, compiled_builds
+from fa_bench.measure.environment import describe_environment
 from fa_bench.measure.ladder import fixed_kernel
 from fa_bench.measure.results import Results
 from fa_bench.measure.step_review import review_steps
@@ -20,7 +20,7 @@ from fa_configs.files import write_atomically
 from fa_configs.sets import resolve_kernels
 from fa_configs.steps import get_step
 from fa_kernels.tools import Target
-from fa_profile.command import CommandError, warn
+from fa_profile.command import CommandError, note, warn
 from fa_profile.output import Legend, open_output, write_rows
 
 
@@ -57,7 +57,6 @@ def chosen_builds(arguments: argparse.Namespace, same_tile: bool = False) -> lis
 
     With `same_tile`, steps whose own configs differ run the ladder's fixed ones, unless given one.
     """
-    check_writable(arguments.output)
     target = target_of(arguments)
     selection = chosen_kernels(arguments, target.arch)
     differ = len({step.config for step in chosen_steps(arguments)}) > 1
@@ -80,11 +79,26 @@ def note_no_gpu(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def reporting(arguments: argparse.Namespace) -> Iterator[Results]:
-    """Writes what has been measured, even if an error or Ctrl-C ends the run."""
+def measuring(arguments: argparse.Namespace, results: Results) -> Iterator[device.Gpu]:
+    """Opens the GPU. --save gets what was measured, even if an error or Ctrl-C ends the run."""
+    locks_clocks = getattr(arguments, "lock_clocks", False)
+    try:
+        with device.open_gpu(locks_clocks) as gpu:
+            results.environment = describe_environment(gpu, locks_clocks)
+            yield gpu
+            results.complete = True
+    finally:
+        if arguments.save and results.measurements:
+            write_atomically(arguments.save, dump_results(results))
+
+
+@contextlib.contextmanager
+def reporting(arguments: argparse.Namespace) -> Iterator[tuple[device.Gpu, Results]]:
+    """`measuring`, and then the tables."""
     results = Results()
     try:
-        yield results
+        with measuring(arguments, results) as gpu:
+            yield gpu, results
     finally:
         if results.measurements:
             _write_results(results, arguments)
@@ -94,8 +108,6 @@ def reporting(arguments: argparse.Namespace) -> Iterator[Results]:
 
 def _write_results(results: Results, arguments: argparse.Namespace) -> None:
     """Every row, then the summary. A suite's table is its summary, which has every median."""
-    if arguments.save:
-        write_atomically(arguments.save, dump_results(results))
     legend = Legend()
     with open_output(arguments) as file:
         if arguments.format == "json":

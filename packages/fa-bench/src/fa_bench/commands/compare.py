@@ -3,11 +3,10 @@
 import argparse
 from collections import Counter
 
-from fa_bench.commands.messages import note
 from fa_bench.report.comparison import Comparison, compare_results
 from fa_bench.report.result_file import read_results
 from fa_bench.report.summary import case_of
-from fa_profile.command import EXIT_CHECK_FAILED, warn
+from fa_profile.command import EXIT_CHECK_FAILED, note, warn
 from fa_profile.output import Column, Fit, Row, check_output, emit
 
 COLUMNS = (

@@ -3,12 +3,11 @@
 import argparse
 import shlex
 
-from fa_bench.commands.messages import note
 from fa_configs.files import write_atomically
 from fa_configs.step_folder import PORTABLE_HOME
 from fa_configs.steps import get_step
 from fa_kernels.tools import CSRC
-from fa_profile.command import CommandError, printable
+from fa_profile.command import CommandError, note, printable
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -170,6 +170,16 @@ def add_reference_flags(parser: argparse.ArgumentParser, baseline: bool = True) 
         )
 
 
+def add_only_flag(parser: argparse.ArgumentParser, names: list[str], usual: int = 0) -> None:
+    about = f"any of {', '.join(names)} (default: {f'the first {usual}' if usual else 'all'})"
+    chosen, default = words({name: name for name in names}), names[:usual] or names
+    parser.add_argument("--only", type=chosen, default=default, metavar="NAMES", help=about)
+
+
+def add_file_flag(parser: argparse.ArgumentParser, flag: str, name: str, about: str) -> None:
+    """The file is called `name` if the flag gives a folder."""
+    parser.add_argument(flag, type=partial(file_in, name=name), metavar="FILE", help=about)
+
+
 def add_save_flag(parser: argparse.ArgumentParser) -> None:
-    where = partial(file_in, name="results.json")
-    parser.add_argument("--save", type=where, metavar="FILE", help="also write a JSON result file")
+    add_file_flag(parser, "--save", "results.json", "also write a JSON result file")

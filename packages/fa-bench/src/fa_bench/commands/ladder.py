@@ -6,18 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from fa_bench.commands.common import note_no_gpu, settings_of, target_of, uses_gpu
-from fa_bench.commands.messages import check_writable, note
+from fa_bench.commands.common import measuring, note_no_gpu, settings_of, target_of, uses_gpu
 from fa_bench.commands.selection import chosen_steps
-from fa_bench.measure import device
 from fa_bench.measure.building import Build, Builds, build_all
 from fa_bench.measure.checking import Outcomes
-from fa_bench.measure.environment import describe_environment
 from fa_bench.measure.kernels import Kernel
 from fa_bench.measure.ladder import StepResult, candidates, fixed_kernel, step_results
 from fa_bench.measure.results import Race, Results, Role
 from fa_bench.measure.timing import check_fits, time_kernels
-from fa_bench.report.result_file import dump_results
 from fa_bench.report.tables import notes
 from fa_bench.report.untimed import emulate_small
 from fa_configs.files import write_atomically
@@ -25,7 +21,7 @@ from fa_configs.sets import resolve_kernels
 from fa_configs.steps import Step
 from fa_configs.workload import Workload, standard_batch
 from fa_kernels.tools import Target
-from fa_profile.command import EXIT_CHECK_FAILED, CommandError, warn
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note, warn
 from fa_profile.output import Column, Fit, Row, open_output, write_note, write_rows
 from fa_profile.sass import diff_histograms, histogram
 
@@ -51,7 +47,6 @@ COLUMNS = (
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_writable(arguments.output, arguments.save, arguments.chart)
     if arguments.chart:
         from fa_bench.report.plots import ladder_png  # so that a missing matplotlib shows at once
     target = target_of(arguments)
@@ -62,14 +57,14 @@ def run(arguments: argparse.Namespace) -> int:
     fixed = [fixed_kernel(step, workload.dtype) for step in steps]
 
     results = Results()
-    try:
-        if uses_gpu(arguments):
-            _time(builds, results, arguments)
-        else:
-            note_no_gpu(arguments)
-    finally:
-        if arguments.save and results.measurements:
-            write_atomically(arguments.save, dump_results(results))
+    if not uses_gpu(arguments):
+        note_no_gpu(arguments)
+    elif len(arguments.regime) > 1:
+        raise CommandError("the ladder is timed in one regime at a time")
+    else:
+        with measuring(arguments, results) as gpu:
+            check_fits(builds, gpu)
+            time_kernels(gpu, builds, settings_of(arguments), results)
     race = next(iter(results.races()), None)
     if arguments.chart and race and step_results(race, steps):
         write_atomically(arguments.chart, ladder_png(race, target.name, steps))
@@ -109,15 +104,6 @@ def _choose(
     if extra and not any(kernel.config in extra for kernel in kernels):
         warn(f"no step takes any of the chosen configs in {workload.dtype.name}")
     return steps, kernels
-
-
-def _time(builds: Builds, results: Results, arguments: argparse.Namespace) -> None:
-    if len(arguments.regime) > 1:
-        raise CommandError("the ladder is timed in one regime at a time")
-    with device.open_gpu(arguments.lock_clocks) as gpu:
-        check_fits(builds, gpu)
-        results.environment = describe_environment(gpu, arguments.lock_clocks)
-        time_kernels(gpu, builds, settings_of(arguments), results)
 
 
 def _rows(

@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterator
 
 from fa_bench.commands.common import target_of
-from fa_bench.commands.messages import check_writable
 from fa_configs.architectures import HOPPER
 from fa_configs.config import HALF_WIDTH, HEAD_TILES
 from fa_configs.defaults import default_backward_config, default_config
@@ -24,7 +23,6 @@ _Entry = tuple[str, str, str | None]  # the last three columns
 
 def run(arguments: argparse.Namespace) -> int:
     """The text is lines and no table, so that a config's name is whole and can be pasted."""
-    check_writable(arguments.output)
     arch = target_of(arguments).arch
     topics = {
         "sets": ("Sets, for --kernels", _sets()),

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_kernels
 from fa_bench.measure import device
 from fa_bench.measure.building import build_all, config_name
@@ -19,6 +18,7 @@ from fa_bench.measure.timing import check_baseline, check_fits, lineups_of
 from fa_bench.report.summary import case_of
 from fa_bench.report.tables import shape_of
 from fa_configs.workload import Workload
+from fa_profile.command import note
 from fa_profile.ncu_driver import find_ncu
 from fa_profile.ncu_table import FLOP_NOTES
 from fa_profile.output import (
@@ -26,6 +26,7 @@ from fa_profile.output import (
     Fit,
     Legend,
     Row,
+    check_writable,
     open_output,
     quotient,
     write_note,
@@ -58,7 +59,7 @@ COLUMNS = (
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_writable(arguments.output, arguments.report, PROFILES / "profile_N.txt")
+    check_writable(PROFILES / "profile_N.txt")
     with device.open_gpu() as gpu:
         find_ncu()
         selection = chosen_kernels(arguments, gpu.target.arch)

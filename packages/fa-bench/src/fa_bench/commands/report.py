@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-from fa_bench.commands.messages import check_writable
 from fa_bench.report.page import draw_charts, render_page
 from fa_bench.report.result_file import read_results
 from fa_configs.files import write_atomically
@@ -18,7 +17,6 @@ def run(arguments: argparse.Namespace) -> int:
     page, paths = arguments.output, list(dict.fromkeys(arguments.files))
     if len(paths) > MAX_FILES:
         raise CommandError(f"a report takes up to {MAX_FILES} files, not {len(paths)}")
-    check_writable(page)
     check_output(arguments, paths)
     runs = []
     for path, results in [(path, read_results(path)) for path in paths]:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from fa_bench.commands.messages import note
 from fa_bench.commands.selection import chosen_kernels
 from fa_bench.measure import device
 from fa_bench.measure.building import build_all
 from fa_bench.measure.launching import launch_all
 from fa_bench.measure.timing import check_fits
+from fa_profile.command import note
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -2,15 +2,13 @@
 
 import argparse
 import difflib
-from collections.abc import Iterable
 
 from fa_bench.commands.common import chosen_builds
-from fa_bench.commands.messages import note
 from fa_bench.measure.building import Build, ptx_of
 from fa_kernels.tools import compile_kernel
-from fa_profile.command import CommandError, printable
+from fa_profile.command import CommandError, note
 from fa_profile.names import display_name
-from fa_profile.output import open_output
+from fa_profile.output import emit_lines
 from fa_profile.sass import SassKernel, read_sass
 from fa_profile.sass_table import report_sass, report_sass_diff
 
@@ -21,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.diff:
         _diff(builds, arguments)
     elif arguments.ptx:
-        _write(
+        emit_lines(
             (line for build in builds for line in (f"// {_name(build)}", *_ptx(build))), arguments
         )
     elif arguments.source:
@@ -47,7 +45,7 @@ def _diff(builds: list[Build], arguments: argparse.Namespace) -> None:
     note(f"Before: {_name(builds[0])}\nAfter:  {_name(builds[1])}")
     if arguments.ptx:
         old, new = map(_ptx, builds)
-        _write(difflib.unified_diff(old, new, "before", "after", lineterm=""), arguments)
+        emit_lines(difflib.unified_diff(old, new, "before", "after", lineterm=""), arguments)
     else:
         report_sass_diff(builds[0].sass, builds[1].sass, arguments)
 
@@ -64,8 +62,3 @@ def _with_source_lines(build: Build) -> SassKernel:
     source, arch = build.compiled.source, build.compiled.arch
     cubin = compile_kernel(source, arch, line_info=True).cubin_path
     return read_sass(cubin, source.symbol, source_lines=True)[0]
-
-
-def _write(lines: Iterable[str], arguments: argparse.Namespace) -> None:
-    with open_output(arguments) as file:
-        file.writelines(f"{printable(line)}\n" for line in lines)

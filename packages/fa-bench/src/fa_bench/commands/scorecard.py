@@ -5,14 +5,20 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.measure.results import Results
 from fa_bench.report.result_file import read_results
 from fa_bench.scorecard.experiments import EXPERIMENTS
 from fa_bench.scorecard.goals import Goal, all_goals
 from fa_bench.scorecard.speedup import NotMeasured, Runs
-from fa_profile.command import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, CommandError, warn
-from fa_profile.output import Column, Fit, Row, check_output, emit
+from fa_profile.command import (
+    EXIT_CHECK_FAILED,
+    EXIT_ERROR,
+    EXIT_INTERRUPTED,
+    CommandError,
+    note,
+    warn,
+)
+from fa_profile.output import Column, Fit, Row, check_output, check_writable, emit
 
 MET = "met"
 COLUMNS = (
@@ -31,7 +37,6 @@ COLUMNS = (
 def run(arguments: argparse.Namespace) -> int:
     paths = {name: arguments.folder / f"{name}.json" for name in arguments.only}
     if arguments.saved:
-        check_writable(arguments.output)
         check_output(arguments, paths.values())
         runs = {name: read_results(path) for name, path in paths.items() if path.exists()}
         if not runs:

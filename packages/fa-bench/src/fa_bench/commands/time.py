@@ -11,27 +11,22 @@ from fa_bench.commands.common import (
     uses_gpu,
     warn_of_idle_changes,
 )
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_kernels
-from fa_bench.measure import device
 from fa_bench.measure.building import build_accepted
-from fa_bench.measure.environment import describe_environment
 from fa_bench.measure.results import Results
 from fa_bench.measure.timing import check_fits, time_kernels
 from fa_bench.report.suite_tables import suite_notes
 from fa_bench.report.untimed import UNTIMED_COLUMNS, UNTIMED_NOTE, untimed_rows
-from fa_profile.command import EXIT_CHECK_FAILED, CommandError
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note
 from fa_profile.output import emit, write_note
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_writable(arguments.output, arguments.save)
     if not uses_gpu(arguments):
         return _run_without_gpu(arguments)
-    with reporting(arguments) as results, device.open_gpu(arguments.lock_clocks) as gpu:
+    with reporting(arguments) as (gpu, results):
         selection = chosen_kernels(arguments, gpu.target.arch)
         check_fits(selection, gpu)
-        results.environment = describe_environment(gpu, arguments.lock_clocks)
         builds, results.refusals = build_accepted(selection, gpu.target)
         warn_of_idle_changes(builds, gpu.target)
         time_kernels(gpu, builds, settings_of(arguments), results)

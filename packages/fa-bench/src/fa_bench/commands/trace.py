@@ -9,7 +9,6 @@ import torch
 
 import fa_kernels
 from fa_bench.commands.common import target_of, uses_gpu
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_kernels
 from fa_bench.measure import device
 from fa_bench.measure.inputs import Inputs, random_inputs
@@ -23,8 +22,8 @@ from fa_configs.enums import Pass
 from fa_configs.files import write_atomically
 from fa_configs.workload import Workload
 from fa_kernels import tools
-from fa_profile.command import CommandError, warn
-from fa_profile.output import Column, Fit, Row, emit
+from fa_profile.command import CommandError, note, warn
+from fa_profile.output import Column, Fit, Row, check_writable, emit
 
 MAX_TRACES = 8
 MAX_EMULATED_SCORES = 1 << 24

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from fa_bench.commands.common import note_no_gpu, settings_of, target_of, uses_gpu
-from fa_bench.commands.messages import check_writable, note
 from fa_bench.commands.selection import chosen_workloads
 from fa_bench.measure import device
 from fa_bench.measure.timing import check_fits
@@ -22,13 +21,12 @@ from fa_configs.sets import get_kernel_configs, resolve_kernels
 from fa_configs.tuning import merge_tuning, read_tuning
 from fa_configs.workload import Workload
 from fa_kernels.tools import Target, tuning_path
-from fa_profile.command import EXIT_CHECK_FAILED, CommandError
+from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note
 from fa_profile.ncu_table import ATTN_FLOP_NOTE
-from fa_profile.output import Column, Fit, Row, emit
+from fa_profile.output import Column, Fit, Row, check_writable, emit
 
 
 def run(arguments: argparse.Namespace) -> int:
-    check_writable(arguments.output)
     target = target_of(arguments)
     path = tuning_path(target.name)
     if uses_gpu(arguments):

@@ -15,12 +15,11 @@ from fa_kernels.tools import nvrtc_version
 _PACKAGES = ("fa-kernels", "triton", "flash-attn", "flash-attn-3", "flash-attn-4")
 
 
-def describe_environment(gpu: Gpu | None, clocks_locked: bool = False) -> dict[str, object]:
-    hardware: dict[str, object] = {"gpu": None}
-    if gpu is not None:
-        hardware = {"gpu": gpu.target.name, "arch": gpu.target.arch, **gpu.monitor.describe()}
+def describe_environment(gpu: Gpu, clocks_locked: bool = False) -> dict[str, object]:
     return {
-        **hardware,
+        "gpu": gpu.target.name,
+        "arch": gpu.target.arch,
+        **gpu.monitor.describe(),
         "clocks_locked": clocks_locked,
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "commit": git_commit(),

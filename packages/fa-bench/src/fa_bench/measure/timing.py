@@ -99,6 +99,7 @@ def benchmark(
         selection = select_kernels(workloads, gpu.target.arch, ours, steps, functions)
         builds, results.refusals = build_accepted(selection, gpu.target)
         time_kernels(gpu, builds, settings or Settings(), results)
+    results.complete = True
     return results
 
 
@@ -111,7 +112,6 @@ def time_kernels(gpu: Gpu, builds: Builds, settings: Settings, results: Results)
         for workload, lineup in tqdm(lineups.items(), "timing", leave=False, disable=None):
             for reason in time_workload(gpu, workload, lineup, settings, results):
                 left_out.setdefault(reason, []).append(workload)
-        results.complete = True
     finally:
         for reason, workloads in left_out.items():
             others = f" and {len(workloads) - 1} more" if len(workloads) > 1 else ""
