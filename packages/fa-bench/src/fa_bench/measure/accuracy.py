@@ -113,7 +113,9 @@ def poison(results: Sequence[Tensor]) -> None:
         result.detach().fill_(math.nan)
 
 
-def describe(accuracy: Accuracy) -> str:
+def problem_with(accuracy: Accuracy) -> str | None:
+    if accuracy.passed:
+        return None
     if math.isnan(accuracy.error):
         return "its result holds NaN or infinity, or was not written everywhere"
     return f"its error is {accuracy.error:.2e} and {accuracy.allowed_error:.2e} is allowed"

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fa_kernels
-from fa_bench.measure.accuracy import Checker, describe, poison
+from fa_bench.measure.accuracy import Checker, poison, problem_with
 from fa_bench.measure.building import Build, Builds, compiled_builds
 from fa_bench.measure.contenders import our_contender
 from fa_bench.measure.device import Gpu
@@ -84,5 +84,4 @@ def _compile_for_host(builds: Iterable[Build]) -> None:
 def _judge(checker: Checker, results: tuple[Tensor, ...]) -> Outcome:
     accuracy = checker.check(results)
     poison(results)  # or the next kernel might inherit a right answer with the memory
-    problem = None if accuracy.passed else describe(accuracy)
-    return Outcome(accuracy.error, accuracy.allowed_error, problem)
+    return Outcome(accuracy.error, accuracy.allowed_error, problem_with(accuracy))

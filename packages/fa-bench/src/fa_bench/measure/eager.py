@@ -34,17 +34,18 @@ def race_eagerly(
     lineup = [*sides, replace(sides[0], role=Role.CONTROL)]
     samples: dict[Side, list[Sample]] = {side: [] for side in lineup}
     for side in WARMUP_ROUNDS * [*sides]:
-        _take_turn(gpu, side, calls)
+        take_turn(gpu, side, calls)
     for _ in range(rounds):
         for side in random.sample(lineup, len(lineup)):
-            samples[side].append(_take_turn(gpu, side, calls))
+            samples[side].append(take_turn(gpu, side, calls))
     return [
         Measurement(side.name, side.role, workload, Regime.EAGER, tuple(taken))
         for side, taken in samples.items()
     ]
 
 
-def _take_turn(gpu: Gpu, side: Side, calls: int) -> Sample:
+def take_turn(gpu: Gpu, side: Side, calls: int) -> Sample:
+    """The median time that a call takes to return, which it does before the GPU is done."""
     prepared = [side.next_call() for _ in range(calls)]
     times_ns = []
     with side.context():

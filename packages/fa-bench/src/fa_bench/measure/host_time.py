@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import fa_kernels
-from fa_bench.measure.accuracy import Checker, describe
+from fa_bench.measure.accuracy import Checker, problem_with
 from fa_bench.measure.building import build_all
 from fa_bench.measure.device import Gpu
 from fa_bench.measure.eager import WARMUP_ROUNDS, Side, race_eagerly
@@ -105,7 +105,7 @@ def _appending(
         return partial(fa_kernels.flash_attn_with_kvcache, *tensors, cache_seqlens=length)
 
     last = call_at(capacity - 1 if new_int else cache.table([capacity - 1]))
-    problem = _problem(checker, [last()])
+    problem = problem_with(checker.check([last()]))
     return (lambda: call_at(next(_unseen_lengths)) if new_int else last), problem
 
 
@@ -113,9 +113,4 @@ def _check_sdpa(inputs: Inputs) -> str | None:
     found = _sdpa_call(fa_kernels.scaled_dot_product_attention, inputs)()
     tensors = [found] if isinstance(found, Tensor) else found
     with torch.autocast(inputs.q.device.type, enabled=False):
-        return _problem(Checker(inputs), [each.transpose(1, 2) for each in tensors])
-
-
-def _problem(checker: Checker, tensors: Sequence[Tensor]) -> str | None:
-    accuracy = checker.check(tensors)
-    return None if accuracy.passed else describe(accuracy)
+        return problem_with(Checker(inputs).check([each.transpose(1, 2) for each in tensors]))

@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fa_kernels
 from fa_bench.measure import device, timing
-from fa_bench.measure.accuracy import Checker
+from fa_bench.measure.accuracy import Checker, problem_with
 from fa_bench.measure.contenders import Call, Contender, with_autograd
 from fa_bench.measure.device import Gpu
 from fa_bench.measure.eager import Side, race_eagerly
@@ -198,8 +198,8 @@ def time_mod_calls(gpu: Gpu, rounds: int, results: Results) -> None:
     start = time.perf_counter()
     out = call()
     first = Sample(1000 * (time.perf_counter() - start))
-    if not Checker(inputs, modify=variant.modify).check([out.transpose(1, 2)]).passed:
-        results.failures.append(f"default is wrong on {new}")
+    if problem := problem_with(Checker(inputs, modify=variant.modify).check([out.transpose(1, 2)])):
+        results.failures.append(f"default is wrong on {new}: {problem}")
         return
     results.measurements.append(Measurement("default", Role.KERNEL, new, Regime.EAGER, (first,)))
     side = Side("default", Role.KERNEL, nullcontext, lambda: call)

@@ -9,22 +9,20 @@ from typing import Protocol, TypeVar
 
 from fa_configs.workload import Workload
 
-# By `--references` key, in table order.
-REFERENCE_NAMES = {
-    key: f"REFERENCE_{key.upper()}"
-    for key in (
-        "v2",
-        "v2_package",
-        "v3",
-        "v4",
-        "cudnn",
-        "efficient",
-        "flex",
-        "contiguous",
-        "16_bit",
-        "quantizing",
-    )
+# By `--references` key, in table order: what charts call each.
+REFERENCE_TITLES = {
+    "v2": "FlashAttention-2 (PyTorch)",
+    "v2_package": "FlashAttention-2 (flash_attn)",
+    "v3": "FlashAttention-3",
+    "v4": "FlashAttention-4",
+    "cudnn": "cuDNN",
+    "efficient": "memory-efficient (PyTorch)",
+    "flex": "FlexAttention",
+    "contiguous": "ours, contiguous cache",
+    "16_bit": "ours, in 16 bits",
+    "quantizing": "ours, with quantize_fp8",
 }
+REFERENCE_NAMES = {key: f"REFERENCE_{key.upper()}" for key in REFERENCE_TITLES}
 SDPA_NAME = "REFERENCE_SDPA"  # a whole model on "sdpa", where PyTorch picks the back end
 DIRECT_NAME = "REFERENCE_DIRECT"  # our own SDPA function, against the way through activate()
 

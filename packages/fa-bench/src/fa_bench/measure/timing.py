@@ -1,8 +1,6 @@
 """Checks the contenders, then races them in shuffled rounds."""
 
 import random
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +10,11 @@ from typing import Any
 from tqdm import tqdm
 
 from fa_bench.measure import device
-from fa_bench.measure.accuracy import Checker, describe, poison
+from fa_bench.measure.accuracy import Checker, poison, problem_with
 from fa_bench.measure.building import Builds, build_accepted, config_name
 from fa_bench.measure.contenders import Call, Contender, our_contender
 from fa_bench.measure.device import Gpu, Replay
+from fa_bench.measure.eager import Side, take_turn
 from fa_bench.measure.environment import describe_environment
 from fa_bench.measure.inputs import Inputs, random_inputs
 from fa_bench.measure.kernels import select_kernels
@@ -153,8 +152,8 @@ def capture_checked(gpu: Gpu, contender: Contender, inputs: Inputs, checker: Che
     poison(outputs)
     replay()
     accuracy = checker.check(outputs)
-    if not accuracy.passed:
-        raise WrongResult(describe(accuracy))
+    if problem := problem_with(accuracy):
+        raise WrongResult(problem)
     return Captured(contender, call, replay, accuracy.error)
 
 
@@ -231,15 +230,9 @@ def time_workload(
 
 
 def _host_us(gpu: Gpu, entry: Captured) -> float:
-    """The median time that an eager call takes to return, which it does before the GPU is done."""
-    times_ns = []
-    with entry.contender.context():
-        for _ in range(HOST_TIME_CALLS):
-            start = time.perf_counter_ns()
-            entry.call()
-            times_ns.append(time.perf_counter_ns() - start)
-    gpu.synchronize()
-    return statistics.median(times_ns) / 1000
+    who = entry.contender
+    side = Side(who.name, who.role, who.context, lambda: entry.call)
+    return 1000 * take_turn(gpu, side, HOST_TIME_CALLS).ms
 
 
 def _is_alive(gpu: Gpu) -> bool:

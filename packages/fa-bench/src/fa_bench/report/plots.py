@@ -1,4 +1,4 @@
-"""Charts of a timing run. Only this module needs matplotlib."""
+"""Charts of a timing run. Only this module imports matplotlib."""
 
 import io
 import itertools
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fa_bench.measure.ladder import step_results
-from fa_bench.measure.results import REFERENCE_NAMES, Race, Role
+from fa_bench.measure.results import REFERENCE_NAMES, REFERENCE_TITLES, Race, Role
 from fa_bench.report.summary import Sweep, case_of, first, throughput
 from fa_bench.report.tables import shape_of
 from fa_configs.enums import DType
@@ -30,16 +30,7 @@ _MAX_LABEL = 110
 
 _OUR_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "s^vD<>P"
-_REFERENCE_TITLES = {
-    "v2": "FlashAttention-2 (PyTorch)",
-    "v2_package": "FlashAttention-2 (flash_attn)",
-    "v3": "FlashAttention-3",
-    "v4": "FlashAttention-4",
-    "cudnn": "cuDNN",
-    "flex": "FlexAttention",
-    "contiguous": "ours, contiguous cache",
-}
-_TITLES = {REFERENCE_NAMES[key]: title for key, title in _REFERENCE_TITLES.items()}
+_TITLES = {REFERENCE_NAMES[key]: title for key, title in REFERENCE_TITLES.items()}
 _styled = matplotlib.rc_context(
     {
         "text.parse_math": False,  # a name with dollar signs is text
@@ -59,7 +50,7 @@ def throughput_png(sweeps: Sequence[Sweep], title: str) -> bytes:
     """Throughput against length, with a panel for each sweep."""
     columns = 2 if len(sweeps) in (2, 4) else min(len(sweeps), 3)
     rows = math.ceil(len(sweeps) / columns)
-    figure = _figure(max(4.3 * columns, 8), 3.4 * rows + 1.2, title)
+    figure = new_figure(max(4.3 * columns, 8), 3.4 * rows + 1.2, title)
     styles = _Styles()
     for place, sweep in enumerate(sweeps, start=1):
         axes = figure.add_subplot(rows, columns, place)
@@ -80,7 +71,7 @@ def throughput_png(sweeps: Sequence[Sweep], title: str) -> bytes:
         axes.set(title=sweep.title, xlabel=label, ylabel=sweep.unit)
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(axis="y")
-    return _finish(figure)
+    return finish_png(figure)
 
 
 @_styled
@@ -88,7 +79,7 @@ def ladder_png(race: Race, title: str, ladder: Sequence[Step] = STEPS) -> bytes:
     """A bar for each step's best config, a mark for its fixed tile, and the references as lines."""
     steps, workload = step_results(race, ladder), race.baseline.workload
     subtitle = f"{case_of(workload, race.baseline.regime)}, length {workload.seq_k}"
-    figure = _figure(11, 0.3 * len(steps) + 2, f"{title}: {subtitle}")
+    figure = new_figure(11, 0.3 * len(steps) + 2, f"{title}: {subtitle}")
     axes = figure.add_subplot()
     places = range(len(steps))
     axes.barh(places, [each.best.tflops for each in steps], color="#56B4E9", label="best config")
@@ -106,13 +97,13 @@ def ladder_png(race: Race, title: str, ladder: Sequence[Step] = STEPS) -> bytes:
     speeds.tick_params(length=0)
     speeds.spines["right"].set_visible(False)
     axes.grid(axis="x")
-    return _finish(figure)
+    return finish_png(figure)
 
 
 @_styled
 def roofline_png(sweeps: Sequence[Sweep], gpu: Gpu | None, title: str) -> bytes:
     """A line for each contender in each sweep, under the GPU's data-sheet roof if it is known."""
-    figure = _figure(8, 5.5, title)
+    figure = new_figure(8, 5.5, title)
     axes = figure.add_subplot(xscale="log", yscale="log")
     styles, intensities = _Styles(), []
     for sweep in sweeps:
@@ -135,7 +126,7 @@ def roofline_png(sweeps: Sequence[Sweep], gpu: Gpu | None, title: str) -> bytes:
     axes.set(xlabel="FLOPs per byte, with each tensor moved once", ylabel="TFLOP/s")
     _plain_log_ticks(axes)
     axes.grid()
-    return _finish(figure)
+    return finish_png(figure)
 
 
 class _Styles:
@@ -173,13 +164,13 @@ def _plain_log_ticks(axes: Axes) -> None:
         axis.set_minor_formatter(NullFormatter())
 
 
-def _figure(width: float, height: float, title: str) -> Figure:
+def new_figure(width: float, height: float, title: str) -> Figure:
     figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
     figure.suptitle(printable(title)[:_MAX_LABEL])
     return figure
 
 
-def _finish(figure: Figure) -> bytes:
+def finish_png(figure: Figure) -> bytes:
     """Adds one legend under all the panels."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:

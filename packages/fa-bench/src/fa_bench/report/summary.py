@@ -33,15 +33,15 @@ class Sweep:
     def harmonic_mean(self, name: str) -> float | None:
         """None if the contender missed a length, since that mean would not be comparable."""
         curve = self.curves[name]
-        return _mean(curve.values()) if len(curve) == len(self.workloads) else None
+        return mean_throughput(curve.values()) if len(curve) == len(self.workloads) else None
 
     def ratio(self, name: str, reference: str) -> float | None:
         """Of harmonic means, over the lengths that both ran."""
         ours, theirs = self.curves[name], self.curves[reference]
         shared = [workload for workload in ours if workload in theirs]
-        if not shared or not (divisor := _mean(theirs[workload] for workload in shared)):
+        if not shared or not (divisor := mean_throughput(theirs[workload] for workload in shared)):
             return None
-        return _mean(ours[workload] for workload in shared) / divisor
+        return mean_throughput(ours[workload] for workload in shared) / divisor
 
 
 def sweeps(results: Results) -> list[Sweep]:
@@ -89,5 +89,5 @@ def case_of(workload: Workload, regime: Regime = Regime.RESTED) -> str:
     return " ".join(note for note, applies in notes.items() if applies)
 
 
-def _mean(measurements: Iterable[Measurement]) -> float:
+def mean_throughput(measurements: Iterable[Measurement]) -> float:
     return statistics.harmonic_mean([throughput(each) for each in measurements])

@@ -1,18 +1,12 @@
 """The picture of a trace: a panel for each kernel, and a row for each warp."""
 
-import io
 from collections.abc import Mapping
+from typing import Any
 
+from fa_bench.report.plots import finish_png, new_figure
 from fa_bench.report.timeline import PHASE_NAMES, WARPGROUP_WARPS
 from fa_kernels.tools import Phase, Trace
 from fa_profile.command import CommandError
-
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
-except ImportError:
-    raise CommandError("the picture needs matplotlib: pip install matplotlib") from None
 
 _COLOURS = {
     Phase.WAIT_FOR_DATA: "#555555",
@@ -29,7 +23,7 @@ def trace_png(
 ) -> bytes:
     """Each panel is `cycles` wide, from `start` or else around the middle of its trace."""
     heights = [0.9 + 0.14 * len(trace.warps) for trace in traces.values()]
-    figure = Figure(figsize=(10, sum(heights) + 0.6), dpi=100, layout="constrained")
+    figure = new_figure(10, sum(heights) + 0.9, where)
     panels = figure.subplots(len(traces), squeeze=False, height_ratios=heights)[:, 0]
     ends = {name: max(spans[-1].end for spans in trace.warps) for name, trace in traces.items()}
     width = min(cycles, max(ends.values()))
@@ -39,20 +33,17 @@ def trace_png(
             raise CommandError(f"--start {start} is past the end of {name}, at {ends[name]}")
         axes.set_title(name[:_MAX_TITLE], loc="left", fontsize=9)
         _draw(axes, trace, first, first + width)
-    panels[-1].set_xlabel(f"{where}: {unit} since the CTA's start")
-    keys = [Patch(color=_COLOURS[phase], label=name) for phase, name in PHASE_NAMES.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png")
-    return image.getvalue()
+    panels[-1].set_xlabel(f"{unit} since the CTA's start")
+    return finish_png(figure)
 
 
-def _draw(axes: Axes, trace: Trace, first: int, last: int) -> None:
+def _draw(axes: Any, trace: Trace, first: int, last: int) -> None:
     for warp, spans in enumerate(trace.warps):
         shown = [span for span in spans if span.end > first and span.start < last]
         top = warp + warp // WARPGROUP_WARPS  # an empty row between warpgroups
-        bars = [(span.start, span.end - span.start) for span in shown]
-        axes.broken_barh(bars, (top, 0.85), facecolors=[_COLOURS[span.phase] for span in shown])
+        for phase, name in PHASE_NAMES.items():
+            bars = [(span.start, span.end - span.start) for span in shown if span.phase is phase]
+            axes.broken_barh(bars, (top, 0.85), facecolors=_COLOURS[phase], label=name)
     groups = range(len(trace.warps) // WARPGROUP_WARPS)
     middles = [group * (WARPGROUP_WARPS + 1) + WARPGROUP_WARPS / 2 for group in groups]
     axes.set_yticks(middles, [f"Warpgroup {group}" for group in groups])

@@ -227,7 +227,7 @@ def _wide() -> Iterator[Goal]:
     for page_size in (None, 64):
         few, many = (replace(each, page_size=page_size) for each in LATENT_STEPS.values())
         yield Goal(Speedup("latent", [few]), "cache read (TB/s)", 2.7, Speedup.cache_tb_per_s)
-        yield Goal(Speedup("latent", [many]), "TFLOP/s", 600, Speedup.tflop_per_s)
+        yield Goal(Speedup("latent", [many]), "TFLOP/s", 600, Speedup.least_tflops)
 
 
 def _eager() -> Iterator[Goal]:

@@ -1,13 +1,13 @@
 """The figures that goals are set on, read from the results of named experiments."""
 
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fa_bench.measure.results import REFERENCE_NAMES, Measurement, Race, Regime, Results
 from fa_bench.measure.suites import limit_ms
 from fa_bench.report.recorded import RECORDED_V3, V3_TIME_OVER_CUDNN, with_recorded_v3
-from fa_bench.report.summary import case_of, throughput
+from fa_bench.report.summary import case_of, mean_throughput, throughput
 from fa_configs.workload import Workload
 
 Runs = Mapping[str, Results]  # by experiment
@@ -39,8 +39,8 @@ class Speedup:
 
     def mean(self, runs: Runs) -> float:
         """The ratio of the two harmonic means."""
-        ours, theirs = zip(*self._speeds(runs), strict=True)
-        return float(statistics.harmonic_mean(ours) / statistics.harmonic_mean(theirs))
+        ours, theirs = zip(*self._pairs(runs), strict=True)
+        return mean_throughput(ours) / mean_throughput(theirs)
 
     def geometric_mean(self, runs: Runs) -> float:
         return statistics.geometric_mean(self._ratios(runs))
@@ -54,13 +54,7 @@ class Speedup:
 
     def added_us(self, runs: Runs) -> float:
         """Our time less the rival's, where that is largest."""
-        return 1000 * max(
-            self._entry(runs, workload, ours).median_ms
-            - self._entry(runs, workload, rival).median_ms
-            for workload in self.workloads
-            for ours in self.ours
-            for rival in self.rivals
-        )
+        return 1000 * max(ours.median_ms - theirs.median_ms for ours, theirs in self._pairs(runs))
 
     def gap(self, runs: Runs) -> float:
         """The longer time over the shorter, where that is largest."""
@@ -68,37 +62,25 @@ class Speedup:
 
     def share_of_limit(self, runs: Runs) -> float:
         """A server step's limit over the time of the slowest of `ours`."""
-        return min(
-            limit_ms(workload) / self._entry(runs, workload, name).median_ms
-            for workload in self.workloads
-            for name in self.ours
-        )
+        return min(limit_ms(each.workload) / each.median_ms for each in self._ours(runs))
 
     def cache_tb_per_s(self, runs: Runs) -> float:
         """The slowest rate at which we read K, which in a latent cache is all there is."""
-        return self._slowest_rate(
-            runs, lambda w: w.batch * w.seq_k * w.kv_heads * w.d_head * w.dtype.size_bytes
-        )
-
-    def tflop_per_s(self, runs: Runs) -> float:
-        return self._slowest_rate(runs, lambda workload: workload.matmul_flop)
+        return min(_key_bytes(each.workload) / each.median_ms / 1e9 for each in self._ours(runs))
 
     def paging_cost(self, runs: Runs) -> float:
         """Our time in pages of 1 over that in the workloads' own pages, where that is largest."""
         return max(
-            self._entry(runs, replace(workload, page_size=1), name).median_ms
-            / self._entry(runs, workload, name).median_ms
-            for workload in self.workloads
-            for name in self.ours
+            self._entry(runs, replace(each.workload, page_size=1), each.name).median_ms
+            / each.median_ms
+            for each in self._ours(runs)
         )
 
     def longest_ms(self, runs: Runs) -> float:
-        entries = (self._entry(runs, each, name) for each in self.workloads for name in self.ours)
-        return max(entry.median_ms for entry in entries)
+        return max(each.median_ms for each in self._ours(runs))
 
     def least_tflops(self, runs: Runs) -> float:
-        entries = (self._entry(runs, each, name) for each in self.workloads for name in self.ours)
-        return min(entry.tflops for entry in entries)
+        return min(each.tflops for each in self._ours(runs))
 
     def noise_pct(self, runs: Runs) -> float:
         races = [self._race(runs, workload) for workload in self.workloads]
@@ -107,21 +89,16 @@ class Speedup:
             raise NotMeasured("the baseline did not run twice")
         return 100 * max(noises)
 
-    def _slowest_rate(self, runs: Runs, amount: Callable[[Workload], int]) -> float:
-        """In units of 10^12 a second."""
-        return min(
-            amount(workload) / self._entry(runs, workload, name).median_ms / 1e9
-            for workload in self.workloads
-            for name in self.ours
-        )
+    def _ours(self, runs: Runs) -> list[Measurement]:
+        return [self._entry(runs, each, name) for each in self.workloads for name in self.ours]
 
     def _ratios(self, runs: Runs) -> list[float]:
-        return [ours / theirs for ours, theirs in self._speeds(runs)]
+        return [theirs.median_ms / ours.median_ms for ours, theirs in self._pairs(runs)]
 
-    def _speeds(self, runs: Runs) -> list[tuple[float, float]]:
-        def fastest(workload: Workload, names: Collection[str]) -> float:
+    def _pairs(self, runs: Runs) -> list[tuple[Measurement, Measurement]]:
+        def fastest(workload: Workload, names: Collection[str]) -> Measurement:
             known = [n for n in names if n != RECORDED_V3 or workload in V3_TIME_OVER_CUDNN]
-            return max(throughput(self._entry(runs, workload, name)) for name in known)
+            return max((self._entry(runs, workload, name) for name in known), key=throughput)
 
         return [(fastest(each, self.ours), fastest(each, self.rivals)) for each in self.workloads]
 
@@ -139,3 +116,7 @@ class Speedup:
             if (each.name, each.workload) == (name, workload):
                 raise NotMeasured(f"{name} is refused: {each.reason}")
         raise NotMeasured(f"{name} was not timed on {workload}")
+
+
+def _key_bytes(w: Workload) -> int:
+    return w.batch * w.seq_k * w.kv_heads * w.d_head * w.dtype.size_bytes
