@@ -116,4 +116,4 @@ def test_whole_models_run_on_both_attentions(bench, fake_gpu, monkeypatch, name)
     names = [each["name"] for each in json.loads(done.out)["measurements"]]
     assert names == ["REFERENCE_SDPA", "default", "REFERENCE_SDPA"]
     forwards = sum("flash_forward" in symbol for symbol in fake_gpu.launched)
-    assert forwards == 1 + 2 * (3 if name == "generate" else 10)  # the check, and two rounds
+    assert forwards == (2 * 3 + 1 if name == "generate" else 2 * 10)  # two rounds, and its check
