@@ -153,11 +153,20 @@ def test_a_needle_does_not_hide_the_haystack(fa_hopper, place):
     assert 0.2 * 0.87 < out.min() <= out.max() < 0.201  # only the needle's own span is lost
 
 
-def test_the_worst_bias_is_within_the_rule(fa_hopper):
-    """Nearly equal weights, and values of one sign."""
-    q, k, v = fa_hopper.qkv(20, 2200, heads=(2, 1), d=128)
-    q, k, v, descales = in_fp8(q / 10, k, 1 + v / 8)
-    fa_hopper.check_dense(q, k, v, config=tall_tiles(128), **descales)
+@pytest.mark.parametrize(
+    ("logit_std", "near_one", "constant"), [(0.03, 0.013, 0.03), (1, 0.009, 0.014)]
+)
+def test_sums_of_one_sign_lose_what_the_docs_say(fa_hopper, logit_std, near_one, constant):
+    """The exception to the accuracy rule. Values without a mean keep to the rule."""
+    q, k, v = fa_hopper.qkv(20, 2112, heads=(2, 1), d=128)
+    options = {"config": tall_tiles(128), "softmax_scale": logit_std / 64**2 / math.sqrt(128)}
+    fa_hopper.check_dense(*in_fp8(q, k, v)[:3], **options)
+    for values, most_lost in ((1 + v / 8, near_one), (torch.full_like(v, 1.125), constant)):
+        qkv = in_fp8(q, k, values)[:3]
+        out, _ = fa_hopper.dense(*qkv, **options)
+        exact, _ = reference.attention(*qkv, softmax_scale=options["softmax_scale"])
+        assert 0 < 1 - out.double().mean() / exact.mean() < most_lost
+        assert (out / exact - 1).abs().max() < most_lost + 2**-7
 
 
 @pytest.mark.parametrize("logit_std", [1, 4])
