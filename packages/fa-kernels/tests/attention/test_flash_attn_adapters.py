@@ -169,12 +169,20 @@ def test_what_we_lack_is_refused_by_name(module):
     assert refused
 
 
-def test_counting_does_not_make_a_compiled_graph_compile_again(fa):
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda *qkv: version_2.flash_attn_func(*qkv),
+        lambda *qkv: version_2._flash_attn_forward(*qkv, 0.0, None, False)[0],
+        lambda *qkv: version_3.flash_attn_func(*qkv, None, False, None, sm_margin=0),
+        lambda q, k, v: version_3.flash_attn_qkvpacked_func(torch.stack([k, k, v], 2)),
+        lambda *qkv: version_3.flash_attn_with_kvcache(*qkv),
+    ],
+)
+def test_an_adapter_compiles_whole_and_only_once(fa, call):
     qkv = fa.qkv(20)
-    compiled = torch.compile(
-        lambda *x: version_2.flash_attn_func(*x), backend="eager", fullgraph=True
-    )
+    compiled = torch.compile(call, backend="eager", fullgraph=True)
     compiled(*qkv)
-    expected = version_2.flash_attn_func(*qkv)
+    expected = call(*qkv)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert torch.equal(compiled(*qkv), expected)
