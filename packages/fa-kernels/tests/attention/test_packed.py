@@ -69,7 +69,7 @@ def test_the_options_follow_in_flash_attentions_order(kind):
         return [(p.name, p.default) for p in parameters if p.default is not p.empty]
 
     packed = options(getattr(fa_kernels, f"flash_attn_{kind}_func"))
-    assert packed == options(fa_kernels.flash_attn_func)[:8]
+    assert packed[:8] == options(fa_kernels.flash_attn_func)[:8]
 
 
 def test_a_wrong_shape_is_named():

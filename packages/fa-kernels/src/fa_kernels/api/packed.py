@@ -1,74 +1,52 @@
 """FlashAttention-2's functions for q, k and v in one tensor, whose gradient is one tensor too."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fa_kernels.api.arguments import Window
 from fa_kernels.api.attention import flash_attn_func, flash_attn_varlen_func
 from fa_kernels.autograd.packing import pack_gradients, unpack
 from fa_kernels.autograd.routing import require_tensors
 
-
-def flash_attn_qkvpacked_func(
-    qkv: Tensor,
-    dropout_p: float | None = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Window = (-1, -1),
-    softcap: float | None = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    **keywords: Any,
-) -> Any:
-    """`flash_attn_func` for qkv of shape (batch, seq, 3, heads, d). It takes the same keywords."""
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    rest = dropout_p, *scores, deterministic, return_attn_probs
-    return _attend(flash_attn_func, (), "qkv", qkv, ("batch", "seq"), rest, keywords)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def flash_attn_kvpacked_func(
-    q: Tensor,
-    kv: Tensor,
-    dropout_p: float | None = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Window = (-1, -1),
-    softcap: float | None = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    **keywords: Any,
-) -> Any:
+def _with_options_of(unpacked: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Spells out `*options` and `**keywords`, for `help` and for libraries that look."""
+    options = [p for p in inspect.signature(unpacked).parameters.values() if p.default != p.empty]
+
+    def decorate(function: Any) -> Any:
+        *own, _, _ = inspect.signature(function).parameters.values()
+        function.__signature__ = inspect.Signature([*own, *options])
+        return function
+
+    return decorate
+
+
+@_with_options_of(flash_attn_func)
+def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **keywords: Any) -> Any:
+    """`flash_attn_func` for qkv of shape (batch, seq, 3, heads, d)."""
+    return _attend(flash_attn_func, (), "qkv", qkv, ("batch", "seq"), options, keywords)
+
+
+@_with_options_of(flash_attn_func)
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **keywords: Any) -> Any:
     """`flash_attn_func` for kv of shape (batch, seq_k, 2, kv_heads, d)."""
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    rest = dropout_p, *scores, deterministic, return_attn_probs
-    return _attend(flash_attn_func, (q,), "kv", kv, ("batch", "seq_k"), rest, keywords)
+    return _attend(flash_attn_func, (q,), "kv", kv, ("batch", "seq_k"), options, keywords)
 
 
+@_with_options_of(flash_attn_varlen_func)
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    max_seqlen: int | None,
-    dropout_p: float | None = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Window = (-1, -1),
-    softcap: float | None = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    **keywords: Any,
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | None, *options: Any, **keywords: Any
 ) -> Any:
     """`flash_attn_varlen_func` for qkv of shape (total, 3, heads, d)."""
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    rest = *lengths, dropout_p, *scores, deterministic, return_attn_probs
+    rest = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options
     return _attend(flash_attn_varlen_func, (), "qkv", qkv, ("total",), rest, keywords)
 
 
+@_with_options_of(flash_attn_varlen_func)
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -76,20 +54,11 @@ def flash_attn_varlen_kvpacked_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int | None,
     max_seqlen_k: int | None,
-    dropout_p: float | None = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: Window = (-1, -1),
-    softcap: float | None = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
+    *options: Any,
     **keywords: Any,
 ) -> Any:
     """`flash_attn_varlen_func` for kv of shape (total_k, 2, kv_heads, d)."""
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    scores = softmax_scale, causal, window_size, softcap, alibi_slopes
-    rest = *lengths, dropout_p, *scores, deterministic, return_attn_probs
+    rest = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options
     return _attend(flash_attn_varlen_func, (q,), "kv", kv, ("total_k",), rest, keywords)
 
 

@@ -27,10 +27,10 @@ def scaled_dot_product_attention(
 
     As there, `is_causal` lines up the first query with the first key, and leading axes broadcast.
     """
-    return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, False)
+    return like_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, False)
 
 
-def attend_like_query(
+def like_sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -39,22 +39,9 @@ def attend_like_query(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    out_like_q: bool = True,
 ) -> Tensor:
     """The same, with the output laid out as the query is. Programs rely on PyTorch doing that."""
-    return _attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, True)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float | None,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    out_like_q: bool,
-) -> Tensor:
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         require_tensors({"query": query, "key": key, "value": value})
     q, k, v = query.shape, key.shape, value.shape

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels import __version__
-from fa_kernels.api.sdpa import attend_like_query
+from fa_kernels.api.sdpa import like_sdpa
 from fa_kernels.integrations.declining import reason_to_decline
 from fa_kernels.runtime import torch_internals
 from fa_kernels.runtime.backend import is_emulating
@@ -82,7 +82,7 @@ def _attend(pytorch: Callable[..., Tensor], *arguments: Any, **keywords: Any) ->
     reason, detail = reason_to_decline(*arguments, **keywords), ""
     if reason is None:
         try:
-            out = attend_like_query(*arguments, **keywords)
+            out = like_sdpa(*arguments, **keywords)
         except (NotImplementedError, TypeError, ValueError) as error:
             # Messages hold sizes, and would make a new reason of each.
             reason, detail = "arguments that the kernels do not take", f" ({error})"
@@ -101,7 +101,7 @@ def _only_shapes(pytorch: Callable[..., Tensor], *arguments: Any, **keywords: An
     shard the call. It must see our operator then, or it would gather the heads as for the formula.
     """
     with contextlib.suppress(TypeError, ValueError):
-        return attend_like_query(*arguments, **keywords)
+        return like_sdpa(*arguments, **keywords)
     return pytorch(*arguments, **keywords)
 
 
