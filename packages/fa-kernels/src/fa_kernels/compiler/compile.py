@@ -4,9 +4,10 @@ import dataclasses
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 from fa_configs.architectures import ARCHITECTURES, HOPPER, architecture_for, get_architecture
 from fa_kernels.compiler import nvrtc
@@ -61,14 +62,9 @@ def architecture_to_compile(major: int, minor: int) -> str:
 
 def compile_kernel(source: KernelSource, arch: str, line_info: bool = False) -> CompiledKernel:
     """The cubin of `source` for an architecture such as "sm_90a". Raises `CompileError`."""
-
-    def build(options: Sequence[str]) -> Mapping[str, bytes]:
-        cubin, log = nvrtc.compile_text(source.text, source.symbol, options, "CUBIN")
-        return {"kernel.cubin": cubin, "ptxas.log": log, "kernel.cu": source.text.encode()}
-
     if get_architecture(arch).capability not in nvrtc.capabilities():
         raise _unknown_to_nvrtc(arch)
-    kernel = CompiledKernel(source, arch, _through_cache(source, arch, build, line_info))
+    kernel = CompiledKernel(source, arch, _through_cache(source, arch, "CUBIN", line_info))
     if _SERIALIZED_WGMMA.search(kernel.log):
         # The text names no kernel, so that Python shows it once and not once for each.
         warnings.warn(
@@ -83,13 +79,8 @@ def compile_kernel(source: KernelSource, arch: str, line_info: bool = False) -> 
 
 def compile_ptx(source: KernelSource, arch: str) -> str:
     """The PTX that ptxas is given for `source`."""
-
-    def build(options: Sequence[str]) -> Mapping[str, bytes]:
-        ptx, _ = nvrtc.compile_text(source.text, source.symbol, options, "PTX")
-        return {"kernel.ptx": ptx.rstrip(b"\0")}
-
-    folder = _through_cache(source, arch.replace("sm_", "compute_"), build)
-    return (folder / "kernel.ptx").read_text(encoding="utf-8")
+    folder = _through_cache(source, arch.replace("sm_", "compute_"), "PTX")
+    return (folder / "kernel.ptx").read_text(encoding="utf-8").rstrip("\0")
 
 
 def compile_many(
@@ -116,17 +107,20 @@ def _unknown_to_nvrtc(arch: str) -> CompileError:
 
 
 def _through_cache(
-    source: KernelSource,
-    arch: str,
-    build: Callable[[Sequence[str]], Mapping[str, bytes]],
-    line_info: bool = False,
+    source: KernelSource, arch: str, product: Literal["CUBIN", "PTX"], line_info: bool = False
 ) -> Path:
     options = [*_OPTIONS, f"-arch={arch}"]
     folders = [*source.own_dirs, CSRC]
     includes = [f"-I{folder}" for folder in folders]
     if line_info:  # which holds the headers' paths
         options, includes = [*options, "--generate-line-info", *includes], []
+
+    def build() -> dict[str, bytes]:
+        code, log = nvrtc.compile_text(source.text, source.symbol, [*options, *includes], product)
+        text = source.text.encode()
+        return {f"kernel.{product.lower()}": code, "ptxas.log": log, "kernel.cu": text}
+
     # The headers count by content and not by path, so a wheel and a checkout share entries.
     headers = included_headers(source.text, folders).values()
     inputs = [str(nvrtc.version()), *options, source.text, *headers]
-    return cached(f"{arch}-{source.symbol}", inputs, lambda: build([*options, *includes]))
+    return cached(f"{arch}-{source.symbol}", inputs, build)

@@ -3,20 +3,8 @@
 Options, the operators' schemas, checks, traits, kernel params and the reference follow from them.
 """
 
-from fa_kernels.features import descales, dropout, masks, scores
+from fa_kernels.features import descales, dropout, masks, scores  # noqa: F401 (they register)
 from fa_kernels.features.feature import Feature
-
-__all__ = [
-    "FEATURES",
-    "FOR_TRAINING",
-    "KEYWORDS",
-    "OPTIONS",
-    "TENSORS",
-    "descales",
-    "dropout",
-    "masks",
-    "scores",
-]
 
 FEATURES = tuple(kind() for kind in sorted(Feature.__subclasses__(), key=lambda kind: kind.number))
 OPTIONS = tuple(option for feature in FEATURES for option in feature.options)

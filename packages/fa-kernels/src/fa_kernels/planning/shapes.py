@@ -42,7 +42,7 @@ def expected_dtype(name: str, element: torch.dtype) -> torch.dtype:
     if name in features.TENSORS:
         dtype: torch.dtype = getattr(torch, features.TENSORS[name].dtype)
         return dtype
-    if name in BLOCK_MASK:
+    if name in (*BLOCK_MASK, "trace"):
         return torch.int32
     return torch.int32 if name in TABLES else torch.float32 if name in ("lse", "d_lse") else element
 
@@ -72,6 +72,7 @@ def allowed_axes(names: Mapping[str, object], options: Options) -> dict[str, tup
         **dict.fromkeys(("rotary_cos", "rotary_sin"), ("positions", "rotary_dim / 2")),
         **dict.fromkeys(("o", "d_o"), out),
         **dict.fromkeys(("lse", "d_lse"), (*batch, "heads", "seq_q")),
+        "trace": ("marks", "warps"),
     }
     optional = {name: tensor.shapes for name, tensor in features.TENSORS.items()}
     return {name: (shape,) for name, shape in axes.items()} | optional

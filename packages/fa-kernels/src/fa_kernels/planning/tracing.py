@@ -1,17 +1,16 @@
 """Runs a Hopper kernel with the trait `trace`, and reads what its consumer warps recorded."""
 
 import itertools
-from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-from fa_configs.identity import KernelIdentity, find_symbol
+from fa_configs.identity import KernelIdentity, parse_symbol
 from fa_kernels.planning import dispatch
 from fa_kernels.planning.backward import BackwardPlanner
 from fa_kernels.planning.forward import ForwardPlanner, ForwardPlannerWithLse
-from fa_kernels.planning.planner import Plan, Planner
+from fa_kernels.planning.planner import Planner
 from fa_kernels.planning.shapes import Tensors
 from fa_kernels.problem.options import Options
 
@@ -42,49 +41,26 @@ class Trace(NamedTuple):
     outputs: Tensors
 
 
-class _Traced(Planner):
-    """As a second base class, it sets the trait before a pass's planner chooses its kernel."""
-
-    def __init__(self, target: Any, tensors: Tensors, options: Options) -> None:
-        super().__init__(target, tensors, options)
-        self.call.traits = replace(self.call.traits, trace=True)
-        self.call.add("trace", (), torch.int32)
-
-    def plan(self, tensors: Tensors, options: Options) -> Plan:
-        plan = super().plan(tensors, options)
-        plan.outputs["trace"] = (_MAX_MARKS, _MAX_WARPS), (_MAX_WARPS, 1), torch.int32
-        plan.zero_outputs = True
-        return plan
-
-
-class _TracedForward(ForwardPlanner, _Traced):
-    pass
-
-
-class _TracedBackward(BackwardPlanner, _Traced):
-    pass
-
-
 def trace(tensors: Tensors, **options: Any) -> Trace:
     """Traces the forward kernel or, if `tensors` has "d_o", the backward one.
 
     `tensors` are "q", "k", "v" and any others by their public names; `options` are of `Options`.
     """
     settings = Options(**options)
-    kind: type[Planner] = _TracedForward
+    marks = tensors["q"].new_zeros(_MAX_MARKS, _MAX_WARPS, dtype=torch.int32)
+    kind: type[Planner] = ForwardPlanner
     if "d_o" in tensors:
         inputs = {name: tensor for name, tensor in tensors.items() if name != "d_o"}
         forward = dispatch.execute(ForwardPlannerWithLse, inputs, settings)
-        kind, tensors = _TracedBackward, {**tensors, "o": forward["o"], "lse": forward["lse"]}
+        kind, tensors = BackwardPlanner, {**tensors, "o": forward["o"], "lse": forward["lse"]}
+    tensors = tensors | {"trace": marks}  # which turns the trait on
     plan = dispatch.plan_for(kind, tensors, settings)
-    kernels = [find_symbol(launch.kernel.source.symbol) for launch in plan.launches]
-    kernel = next(filter(None, kernels), None)
-    if kernel is None or kernel.config.FAMILY != "hopper":
+    traced = [each.kernel.source.symbol for each in plan.launches if hasattr(each.params, "trace")]
+    if not traced:
         raise ValueError("only Hopper kernels are traced, and this call launches none")
     results = dispatch.run(plan, tensors, settings)
-    outputs = {name: results[name] for name in plan.outputs}
-    by_warp = outputs.pop("trace").T.tolist()
-    rows = [marks for row in by_warp if (marks := list(filter(None, row)))]
+    kernel, outputs = parse_symbol(traced[0]), {name: results[name] for name in plan.outputs}
+    rows = [made for row in marks.T.tolist() if (made := list(filter(None, row)))]
     is_whole = all(len(row) < _MAX_MARKS for row in rows)  # the last row takes what overflows
     return Trace(kernel, spans_of([row[: _MAX_MARKS - 1] for row in rows]), is_whole, outputs)
 

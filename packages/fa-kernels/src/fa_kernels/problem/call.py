@@ -67,6 +67,7 @@ class Call:
             varlen=self.is_ragged,
             kv_cache=options.kv_cache or (self.is_ragged and "cu_seqlens_k" not in axes),
             d_value=128 if self.tile_width == 192 and self.d_value <= 128 else 0,
+            trace="trace" in axes,
             program=program is not None,
             block_list=program is not None and program.mask is not None,
             width=0 if is_fp8 else narrow_width(widest),
