@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import (
 
 import fa_kernels
 from fa_configs import parse_kernel_name_into_config
-from fa_kernels.planning import dispatch
+from fa_kernels.planning import dispatch, programs
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 flex = fa_kernels.flex_attention
@@ -58,6 +58,28 @@ def test_documents_with_a_softcap(check, d):
         lambda *qkv: expected(check, *qkv, softcap, shown),
         *check.qkv(2, 2, 400, 400, d, kv_heads=1),
     )
+
+
+@pytest.mark.parametrize(("block_size", "keys"), [(128, 4500), (48, 700)])
+def test_a_mask_that_heads_share_is_packed(check, monkeypatch, block_size, keys):
+    """The first case has more masked blocks than a tile has slots."""
+    monkeypatch.setattr(programs, "MIN_PACKED_SCORES", 0)
+    monkeypatch.setattr(programs, "MIN_PACKED_SHARERS", 2)
+
+    def strided(b, h, i, j):
+        return ((i + b - j) % 5 < 2) | (j // 128 == 1)
+
+    shape, qkv = (2, None, 150, keys, check.device), check.qkv(2, 2, 150, keys)
+    block_mask, shown = create_block_mask(strided, *shape, block_size), create_mask(strided, *shape)
+    dispatch.forget_plans()
+    check(
+        lambda *qkv: flex(*qkv, block_mask=block_mask),
+        lambda *qkv: expected(check, *qkv, shown=shown),
+        *qkv,
+        gradients=False,
+    )
+    (plan,) = (plan for plans in dispatch._plans.values() for plan in plans.values())
+    assert "fa_pack_mask" in [launch.kernel.source.symbol for launch in plan.launches]
 
 
 def scrambled(check, size, heads, seq_q, seq_k, with_full=True):
@@ -149,7 +171,20 @@ def tempered(table, slopes):
     )
 
 
-@pytest.mark.parametrize(("make", "d"), [(relative, 64), (tempered, 64), (tempered, 192)])
+def bucketed(table, slopes):
+    """T5's. It is too long to unroll, and flat far from the diagonal."""
+
+    def score_mod(s, b, h, i, j):
+        distance = (j - i).abs()
+        far = (4 + (torch.log(distance / 4) / math.log(5.1) * 4).long()).clamp(max=7)
+        return s + slopes[h] * table[h, (j > i) * 8 + torch.where(distance < 4, distance, far)]
+
+    return score_mod
+
+
+@pytest.mark.parametrize(
+    ("make", "d"), [(relative, 64), (tempered, 64), (bucketed, 128), (tempered, 192)]
+)
 def test_captured_tensors_get_gradients(check, make, d):
     check(
         lambda q, k, v, *learnt: flex(q, k, v, make(*learnt)),

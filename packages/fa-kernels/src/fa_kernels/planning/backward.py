@@ -96,6 +96,7 @@ class BackwardPlanner(Planner):
                     "portable"  # on Hopper, the warpgroup that has such a head's dP has no scores
                 )
             default = default_backward_config(call.target.arch, call.dtype, call.tile_width, family)
+            default = self._program.backward_config(default) if self._program else default
             config = default if family else tuned_config(call.target, default, call.traits)
         assert isinstance(config, BackwardKernelConfig)
         if call.options.deterministic:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor
 
 from fa_configs.architectures import HOPPER, WARP_SIZE
-from fa_configs.config import KernelConfig
+from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
+from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.defaults import default_config
 from fa_configs.enums import Pass, SoftmaxMode
 from fa_configs.hopper import HopperForwardKernelConfig
 from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
 from fa_kernels.compiler.source import KernelSource, with_definitions
+from fa_kernels.features.feature import Sizes
 from fa_kernels.planning.shapes import Tensors
 from fa_kernels.problem.binding import Binding
 from fa_kernels.problem.call import Call, check_index
@@ -26,6 +29,7 @@ from fa_kernels.problem.params import (
     Cells,
     EvaluateCellsParams,
     ListBlocksParams,
+    PackMaskParams,
     Problem,
     ReadBlockMaskParams,
 )
@@ -49,6 +53,7 @@ from fa_kernels.programs.expression import (
     nodes_of,
 )
 from fa_kernels.programs.program import CAPTURED, Captured, Program, read_program
+from fa_kernels.programs.unrolling import ALL_COLUMNS, columns_per_trip
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
 
 if TYPE_CHECKING:
@@ -57,6 +62,10 @@ if TYPE_CHECKING:
 MAX_AXES = 16  # of all captured tensors together
 CELL_SIDE = 64
 CTA_WARPS = 4
+# As in attention/program_mask.cuh and kernels/masks/pack_mask.cuh.
+MASK_SLOTS, MAX_PACKED_KEYS, PACK_WARPS_PER_FRAGMENT = 32, 128, 8
+# Packing a mask takes a launch, which pays if so many heads share it, and have so many scores.
+MIN_PACKED_SHARERS, MIN_PACKED_SCORES = 4, 2**26
 _GRID_AXES = ("batch", "heads", "seq_q", "")  # of cells and lists, as a TensorRef reaches them
 
 
@@ -118,6 +127,13 @@ class ProgramPlanner:
             softcap or has_derivative(program) or learns_from_score(program)
         )
 
+    def backward_config(self, default: BackwardKernelConfig) -> BackwardKernelConfig:
+        """late_dq has two copies of a step, which a long score would be slow to compile for."""
+        is_long = self.keeps_scores or columns_per_trip(self._program.score) != ALL_COLUMNS
+        if is_long and isinstance(default, HopperBackwardKernelConfig):
+            return replace(default, late_dq=False)
+        return default
+
     def default_config(self, arch: str, traits: Traits) -> KernelConfig:
         """For the forward pass. Only a BlockMask needs tiles that divide its blocks."""
         call, program = self._call, self._program
@@ -134,12 +150,14 @@ class ProgramPlanner:
 
     def compiled_into(self, source: KernelSource, config: KernelConfig | None) -> KernelSource:
         """With no `config`, the kernel follows no lists, and so must look each block up."""
+        program = self._program_for(config)
+        return with_definitions(source, write_program(program, backward=self._backward))
+
+    def _program_for(self, config: KernelConfig | None) -> Program:
         size = self._program.block_size
         lists_suffice = size and config and not (size[0] % config.B_r or size[1] % config.B_c)
         program = self._program if lists_suffice and not self._merges_heads else self._whole
-        if program.score_hides:
-            program = replace(program, mask=None)
-        return with_definitions(source, write_program(program, backward=self._backward))
+        return replace(program, mask=None) if program.score_hides else program
 
     def fill(self, plan: "Plan", problem: Problem, tensors: Tensors, config: KernelConfig) -> None:
         """Completes `problem`, and adds the launches that must come before the main kernel."""
@@ -201,41 +219,64 @@ class ProgramPlanner:
 
         def launch(params: ctypes.Structure, warps: int) -> None:
             check_index("the number of blocks in the mask", warps)
-            kernel, ctas = self._kernel(type(params)), ceil_div(warps, CTA_WARPS)
-            early = isinstance(params, ListBlocksParams) and self._call.target.arch == HOPPER
+            kernel, ctas = self._kernel(type(params), config), ceil_div(warps, CTA_WARPS)
+            follows = isinstance(params, ListBlocksParams | PackMaskParams)
+            early = follows and self._call.target.arch == HOPPER
             plan.launches.append(Launch(kernel, params, ctas, starts_early=early))
 
         if self._program.block_size:
             self._describe(
                 problem, "cell_states", torch.empty(shape, dtype=torch.uint8, device="meta")
             )
-            params = ReadBlockMaskParams(cells)
-            params.partial.room = tensors["kv_indices"].shape[3]
-            params.full.room = tensors.get("full_kv_indices", tensors["kv_indices"]).shape[3]
-            launch(params, batches * heads * cells.rows)
+            read = ReadBlockMaskParams(cells)
+            read.partial.room = tensors["kv_indices"].shape[3]
+            read.full.room = tensors.get("full_kv_indices", tensors["kv_indices"]).shape[3]
+            launch(read, batches * heads * cells.rows)
         else:
             launch(EvaluateCellsParams(problem, cells), batches * heads * cells.rows * cells.cols)
 
         group = self._call.group if self._backward and heads > 1 else 1
         tiles, blocks = ceil_div(seq_q, config.B_r), ceil_div(seq_k, config.B_c)
-        for name, lines, length in (("of_tiles", tiles, blocks), ("of_blocks", blocks, tiles)):
-            if name in self._call.axes:
-                plan.workspace[name] = Buffer(
-                    (batches, heads // group, lines, 2 * (length + 2)), torch.int32
-                )
-        lists = batches * heads // group * (tiles + blocks * self._backward)
-        launch(ListBlocksParams(cells, problem.lists, seq_q, seq_k, group), lists)
+        length, fragments = 2 * (blocks + 2), config.B_r // MMA_TILE
+        if self._packs_mask(sizes, tensors, config, batches, heads):
+            problem.mask_slots = length
+            length += MASK_SLOTS * (1 + fragments * WARP_SIZE * 2)
+        lists = batches, heads // group
+        plan.workspace["of_tiles"] = Buffer((*lists, tiles, length), torch.int32)
+        if self._backward:
+            plan.workspace["of_blocks"] = Buffer((*lists, blocks, 2 * (tiles + 2)), torch.int32)
+        params = ListBlocksParams(cells, problem.lists, seq_q, seq_k, group, problem.mask_slots)
+        launch(params, math.prod(lists) * (tiles + blocks * self._backward))
+        if problem.mask_slots:
+            warps = math.prod(lists) * tiles * fragments * PACK_WARPS_PER_FRAGMENT
+            launch(PackMaskParams(problem, *lists), warps)
 
-    def _bind(self, params: type[ctypes.Structure]) -> BoundKernel:
+    def _packs_mask(
+        self, sizes: Sizes, tensors: Tensors, config: KernelConfig, batches: int, heads: int
+    ) -> bool:
+        """`batches` and `heads` have lists of their own. A mask_mod may tell more apart."""
+        if self._backward or self._program.score_hides or config.B_c > MAX_PACKED_KEYS:
+            return False
+        varies = functools.partial(_varies, tensors, self._program.mask)
+        if (batches < sizes.batch and varies(BATCH)) or (heads < sizes.heads and varies(HEAD)):
+            return False
+        stacks = sizes.batch * sizes.heads
+        is_large = stacks * sizes.seq_q * sizes.seq_k >= MIN_PACKED_SCORES
+        return is_large and stacks >= MIN_PACKED_SHARERS * batches * heads
+
+    def _bind(self, params: type[ctypes.Structure], config: KernelConfig) -> BoundKernel:
         binding = Binding(self._call)
+        if params is PackMaskParams:
+            binding.problem()
+            source = _source("pack_mask", f"PackMask<fa::Program<true>, {config.B_c}>", params)
+            return binding.kernel(_with_mask_of(self._program_for(config), source), params)
         binding.rows("cells.states", "cell_states")
         if params is EvaluateCellsParams:
             binding.problem()
             finds_hidden = str(not self._program.score_hides).lower()
             kernel = f"EvaluateCells<fa::Program<true>, {finds_hidden}>"
             source = _source("evaluate_cells", kernel, params)
-            mask_only = Program(self._program.tensors, (), None, self._program.mask, None)
-            return binding.kernel(with_definitions(source, write_program(mask_only)), params)
+            return binding.kernel(_with_mask_of(self._program, source), params)
         if params is ListBlocksParams:
             binding.block_lists("lists")
             return binding.kernel(_source("list_blocks", "ListBlocks", params), params)
@@ -243,6 +284,11 @@ class ProgramPlanner:
         for field, name in zip(fields, BLOCK_MASK, strict=True):
             binding.rows(field, name)
         return binding.kernel(_source("read_block_mask", "ReadBlockMask", params), params)
+
+
+def _with_mask_of(program: Program, source: KernelSource) -> KernelSource:
+    mask_only = Program(program.tensors, (), None, program.mask, None)
+    return with_definitions(source, write_program(mask_only))
 
 
 def _varies(tensors: Tensors, root: Node | None, index: Node) -> bool:

@@ -60,6 +60,7 @@ StartRaggedParams: Any = _read("kernels/auxiliary/start_ragged.cuh", "StartRagge
 Cells: Any = _read("kernels/masks/cells.cuh", "Cells")
 EvaluateCellsParams: Any = _read("kernels/masks/evaluate_cells.cuh", "Params")
 ListBlocksParams: Any = _read("kernels/masks/list_blocks.cuh", "Params")
+PackMaskParams: Any = _read("kernels/masks/pack_mask.cuh", "Params")
 ReadBlockMaskParams: Any = _read("kernels/masks/read_block_mask.cuh", "Params")
 
 PROGRAM_WORDS = len(Problem().program_words)

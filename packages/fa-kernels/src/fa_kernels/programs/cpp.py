@@ -6,7 +6,15 @@ from typing import NamedTuple
 
 from fa_kernels.programs.derivative import ONE, ZERO, derivative
 from fa_kernels.programs.expression import INTEGERS, KEY, QUERY, SCORE, Node, nodes_of
+from fa_kernels.programs.factors import factored
+from fa_kernels.programs.flatness import LAST, flat_along
 from fa_kernels.programs.program import Program
+from fa_kernels.programs.unrolling import (
+    ALL_COLUMNS,
+    columns_per_trip,
+    is_inlined,
+    is_short_when_flat,
+)
 
 _STORED = {"bool": "u8", "uint8": "u8", "int8": "signed char", "int16": "short", "int32": "int"}
 _STORED |= {"int64": "i64", "float16": "u16", "bfloat16": "u16", "float32": "float"}
@@ -33,6 +41,8 @@ _FAST_FORMS = {
     "divide": "{0} * ptx::reciprocal({1})",
     "exp": "ptx::exp2({0} * kLog2E)",
     "exp2": "ptx::exp2({0})",
+    "log": "ptx::log2({0}) * kLn2",
+    "log2": "ptx::log2({0})",
     "tanh": "ptx::tanh({0})",
     "sigmoid": "ptx::reciprocal(1 + ptx::exp2({0} * -kLog2E))",
 }
@@ -63,7 +73,7 @@ def learnt_loads(program: Program) -> dict[Node, Node]:
 
 
 def has_derivative(program: Program) -> bool:
-    return program.score is not None and derivative(program.score, SCORE) is not ONE
+    return program.score is not None and factored(program.score).slope is not ONE
 
 
 def reads_matrix(program: Program) -> bool:
@@ -78,9 +88,13 @@ def learns_from_score(program: Program) -> bool:
 
 def write_program(program: Program, *, backward: bool = False) -> str:
     score, mask = program.score, program.mask
-    slope = derivative(score, SCORE) if backward and score is not None else ONE
+    parts = factored(SCORE if score is None else score)
+    slope = parts.slope if backward else ONE
     partials = learnt_loads(program) if backward else {}
     score_matrix, mask_matrix = (_find_matrix(program, root) for root in (score, mask))
+    flat = None
+    if score is not None and is_inlined(score) and is_short_when_flat(score):
+        flat = flat_along(score, QUERY if backward else KEY)
     constants = {
         "bool kScores": score is not None,
         "bool kMasks": mask is not None,
@@ -90,25 +104,37 @@ def write_program(program: Program, *, backward: bool = False) -> str:
         "bool kLearnsFromScore": backward and learns_from_score(program),
         "int kScoreEntryBytes": _entry_bytes(program, score_matrix),
         "int kMaskEntryBytes": _entry_bytes(program, mask_matrix),
+        "int kScoreColumns": columns_per_trip(score),
+        "int kMaskColumns": columns_per_trip(mask),
+        "bool kMayBeFlat": flat is not None,
+        "float kScoreFactor": parts.inner,
+        "float kLogitFactor": parts.outer,
     }
     lines = [f"static constexpr {name} = {str(x).lower()};" for name, x in constants.items()]
 
     if score is not None:
-        body = _Body(program, score_matrix)
-        body.lines.append(f"return {{{body.name(score)}, {body.name(slope)}}};")
-        lines += body.function("Logit score", ", float score, u16 entry")
+        body = _Body(program, score_matrix, parts.scaled)
+        body.lines.append(f"return {{{body.name(parts.core)}, {body.name(slope)}}};")
+        lines += body.function("Logit score", ", float score, u16 entry", is_inlined(score))
+    if flat is not None:
+        body = _Body(program, None)
+        body.lines.append(f"return {body.name(flat)};")
+        lines += body.function("bool is_flat", ", int last")
     if partials:
-        body = _Body(program, score_matrix)
+        body = _Body(program, score_matrix, parts.scaled)
         for i, (load, by) in enumerate(partials.items()):
             # The derivative may be NaN where a score is hidden.
             term = "d_logit" if by is ONE else f"d_logit == 0 ? 0 : d_logit * {body.name(by)}"
             body.lines.append(f"sums[{i}].add({body.gradient_address(load)}, {term});")
         parameters = ", float score, u16 entry, float d_logit, Sum* sums"
-        lines += ["template <class Sum>", *body.function("void learn", parameters)]
+        lines += [
+            "template <class Sum>",
+            *body.function("void learn", parameters, is_inlined(score)),
+        ]
     if mask is not None:
         body = _Body(program, mask_matrix)
         body.lines.append(f"return {body.name(mask)};")
-        lines += body.function("bool shows", ", u16 entry")
+        lines += body.function("bool shows", ", u16 entry", is_inlined(mask))
     for name, matrix in (("score_matrix", score_matrix), ("mask_matrix", mask_matrix)):
         if matrix is not None:
             body = _Body(program, None)
@@ -123,6 +149,8 @@ def write_program(program: Program, *, backward: bool = False) -> str:
 
 def _find_matrix(program: Program, root: Node | None) -> Node | None:
     """The first load of tensor[..., query, key] that whole fragments can make together."""
+    if columns_per_trip(root) != ALL_COLUMNS:
+        return None  # the entries are in registers, which a loop cannot index
     for node in nodes_of(root):
         if node.op == "load" and node.args[-2:] == (QUERY, KEY):
             tensor = program.tensors[node.value]
@@ -156,13 +184,14 @@ def _literal(node: Node) -> str:
 class _Body:
     """A function's statements, one for each node."""
 
-    def __init__(self, program: Program, matrix: Node | None) -> None:
+    def __init__(self, program: Program, matrix: Node | None, score: Node = SCORE) -> None:
         self._program, self._matrix, self._words = program, matrix, words_of(program)
-        self._names: dict[Node, str] = {SCORE: "score"}
+        self._names: dict[Node, str] = {SCORE: "", score: "score", LAST: "last"}
         self.lines = ["const i64* words = problem.program_words;"]
 
-    def function(self, head: str, parameters: str) -> list[str]:
-        signature = f"static FA_DEVICE {head}(const Problem& problem, Position at{parameters}) {{"
+    def function(self, head: str, parameters: str, inlined: bool = True) -> list[str]:
+        kind = "FA_DEVICE" if inlined else "FA_NOT_INLINED"
+        signature = f"static {kind} {head}(const Problem& problem, Position at{parameters}) {{"
         return ["", signature, *(f"  {line}" for line in self.lines), "}"]
 
     def name(self, root: Node) -> str:

@@ -9,10 +9,14 @@
 
 namespace fa {
 
+// How many of a tile's masked blocks may have their mask packed; see attention/program_mask.cuh.
+constexpr u32 kMaskSlots = 32;
+
 struct Visit {
   int step, block;
   bool masked;
-  int next_block;  // that of the step below, if there is one
+  int next_block;                                 // that of the step below, if there is one
+  u32 slot = kMaskSlots, next_slot = kMaskSlots;  // of the two blocks' packed masks, if below that
 };
 
 // The walk of a mask that shows one range to each row: its steps are the blocks themselves.
@@ -52,10 +56,14 @@ struct ListWalk {
   // the end (whose step is its own number), and one before the first, where visits_below counts
   // all.
   struct Entry {
-    int visit;  // twice the block, plus 1 if it needs the mask
+    int visit;  // the block, and in the low byte 0 if it needs no mask, or else its slot plus 1
     int visits_below;
   };
   const Entry* entries;
+
+  static FA_DEVICE int encode(int block, bool masked, u32 slot = kMaskSlots) {
+    return block << 8 | (masked ? slot + 1 : 0);
+  }
 
   static FA_DEVICE ListWalk in(const TensorRef& lists, int batch, int line, int head) {
     return {reinterpret_cast<const Entry*>(lists.at<int>(batch, line, head)) + 1};
@@ -83,7 +91,7 @@ struct ListWalk {
  private:
   FA_DEVICE int load(int step) const { return ptx::load_global(&entries[step].visit); }
   static FA_DEVICE Visit decode(int step, int visit, int next) {
-    return {step, visit >> 1, bool(visit & 1), next >> 1};
+    return {step, visit >> 8, u8(visit) != 0, next >> 8, u8(visit) - 1u, u8(next) - 1u};
   }
 };
 

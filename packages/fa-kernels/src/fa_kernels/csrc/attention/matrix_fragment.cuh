@@ -103,18 +103,4 @@ class MatrixFragment {
   Run loaded_[kRuns][2];
 };
 
-// Calls visit(shown, r, c) with what the program's mask says of each of a lane's scores.
-template <class Program, int kCols, bool kTransposed, class Visit>
-FA_DEVICE void evaluate_mask(const Problem& problem, Corner<kTransposed> corner, Visit visit) {
-  MatrixFragment<Program::kMaskEntryBytes, kCols, kTransposed> matrix;
-  if constexpr (Program::kMaskEntryBytes > 0) {
-    matrix.request(Program::mask_matrix(problem, corner), corner);
-  }
-  const auto entries = matrix.arrange();
-  FA_UNROLL for (int c = 0; c < Accumulator<kCols>::kLaneCols; c++) {
-    FA_UNROLL for (int r = 0; r < kLaneRows; r++)
-      visit(Program::shows(problem, corner.of(r, c), entries.at(r, c)), r, c);
-  }
-}
-
 }  // namespace fa

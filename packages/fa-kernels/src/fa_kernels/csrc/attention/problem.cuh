@@ -54,6 +54,7 @@ struct Problem : FeatureParams {
   BlockLists lists;       // block_list
   i64 program_words[60];  // program: the addresses, sizes and strides of its tensors
   int batch_innermost;    // program: it reads a matrix that the batch shares, and L2 should keep
+  int mask_slots;         // block_list: where in a tile's list a PackedMask starts; 0 if none does
 };
 
 }  // namespace fa

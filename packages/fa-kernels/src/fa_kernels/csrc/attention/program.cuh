@@ -2,8 +2,8 @@
 // attn_mask or a bias is such a program too. The kernels know only the interface in this file.
 #pragma once
 
+#include "attention/column_loop.cuh"
 #include "attention/problem.cuh"
-#include "tiles/fragments.cuh"
 
 namespace fa {
 
@@ -21,6 +21,7 @@ struct Logit {
 // Program<true> has these constants, and whichever of these functions they call for:
 //
 //   Logit score(problem, position, scaled score, entry)
+//   bool is_flat(problem, position, last key or, in the backward pass, last query)
 //   bool shows(problem, position, entry)
 //   void learn(problem, position, scaled score, entry, gradient of the logit, GradientSum[])
 //   Matrix score_matrix(problem, position), mask_matrix(problem, position)
@@ -36,6 +37,11 @@ struct Program {
   static constexpr bool kLearnsFromScore = false;  // learn() reads the score or the entry
   // If a function reads tensor[..., query, key], that comes to it as `entry`, of this many bytes.
   static constexpr int kScoreEntryBytes = 0, kMaskEntryBytes = 0;
+  // For each trip of the loops around score() and learn(), and around shows().
+  static constexpr int kScoreColumns = kAllColumns, kMaskColumns = kAllColumns;
+  static constexpr bool kMayBeFlat = false;
+  // Positive. The functions expect a score times the first, and score() leaves out the second.
+  static constexpr float kScoreFactor = 1, kLogitFactor = 1;
 };
 
 template <class Traits>
@@ -53,5 +59,19 @@ struct Corner : Position {
     return moved(lane_row(r), lane_column() + Accumulator<kSliceCols>::column_offset(c));
   }
 };
+
+// Whether the program treats all columns of each lane alike, as far from the diagonal a table of
+// clamped distances does. They may then all pass for the first, which leaves little to compute.
+template <class Program, int kCols, bool kTransposed>
+FA_DEVICE bool is_flat(const Problem& problem, Corner<kTransposed> corner) {
+  if constexpr (Program::kMayBeFlat) {
+    const Position last = corner.of(0, Accumulator<kCols>::kLaneCols - 1);
+    bool flat = true;
+    FA_UNROLL for (int r = 0; r < kLaneRows; r++)
+      flat &= Program::is_flat(problem, corner.of(r, 0), kTransposed ? last.query : last.key);
+    return !ptx::any_lane(!flat);
+  }
+  return false;
+}
 
 }  // namespace fa

@@ -5,6 +5,8 @@
 #include "ptx/libm.cuh"
 #include "ptx/reduce.cuh"
 
+#define FA_NOT_INLINED __device__ __attribute__((noinline))
+
 namespace fa {
 
 // Positions past a sequence's end are evaluated too, so dividing by 0 must not trap. It gives 0.
@@ -15,7 +17,7 @@ FA_DEVICE T trunc_divide(T a, T b) {
 
 template <class T>
 FA_DEVICE T trunc_remainder(T a, T b) {
-  return b == 0 || b == -1 ? 0 : a % b;
+  return b == 0 ? 0 : T(u64(a) - u64(trunc_divide(a, b)) * u64(b));  // shares the division
 }
 
 template <class T>

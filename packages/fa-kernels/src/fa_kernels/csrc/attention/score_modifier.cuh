@@ -4,7 +4,7 @@
 #include "attention/block_walk.cuh"
 #include "attention/descale.cuh"
 #include "attention/dropout.cuh"
-#include "attention/matrix_fragment.cuh"
+#include "attention/program_mask.cuh"
 
 namespace fa {
 
@@ -27,7 +27,9 @@ class ScoreModifier {
 
   // What is left for the softmax: a modified score times this is a logit in log2 units.
   static FA_DEVICE float scale_log2(const Problem& problem) { return scale_log2(problem.scale); }
-  static FA_DEVICE float scale_log2(float scale) { return kMakesLogits ? kLog2E : scale * kLog2E; }
+  static FA_DEVICE float scale_log2(float scale) {
+    return (kMakesLogits ? Program::kLogitFactor : scale) * kLog2E;
+  }
 
   ScoreModifier() = default;
 
@@ -55,6 +57,9 @@ class ScoreModifier {
 
   FA_DEVICE Logit before_program(const Problem& problem, float score, Index query,
                                  Index key) const {
+    if constexpr (!Traits::softcap && !Traits::alibi) {
+      return {score * (scale(problem) * Program::kScoreFactor), 1};
+    }
     Logit logit{score * scale(problem), 1};
     if constexpr (Traits::softcap) {
       const float tanh = ptx::tanh(score * (scale(problem) * ptx::reciprocal(problem.softcap)));
@@ -64,7 +69,7 @@ class ScoreModifier {
       const float ahead = float(query.base + diagonal_ - key.base) + (query.offset - key.offset);
       logit.value = ptx::fma(-alibi_slope_, ptx::abs(ahead), logit.value);
     }
-    return logit;
+    return {logit.value * Program::kScoreFactor, logit.derivative};
   }
 
   FA_DEVICE Position position(Index query, Index key) const {
@@ -88,6 +93,8 @@ struct FragmentInputs {
   Corner<kTransposed> corner;
   MatrixFragment<Program::kScoreEntryBytes, kCols, kTransposed> matrix;
   DroppedWeights<kCols, kTransposed> dropped;
+  ShownScores<kCols> shown;  // if the block's mask is packed
+  bool is_flat = false;
 
   FA_DEVICE void prepare(const Problem& problem, Position first) {
     request(problem, first);
@@ -103,6 +110,7 @@ struct FragmentInputs {
 
   FA_DEVICE void move_to(const Problem& problem, Position first) {
     corner = {first};
+    if constexpr (!Traits::alibi) is_flat = fa::is_flat<Program, kCols>(problem, corner);
     if constexpr (Traits::dropout) dropped.draw(problem, corner);
   }
 
@@ -112,6 +120,16 @@ struct FragmentInputs {
       evaluate_mask<Program, kCols>(problem, corner, [&](bool shown, int r, int c) {
         if (!shown) scores.at(r, c) = -ptx::infinity();
       });
+    }
+  }
+
+  // Calls visit(c, held) as the function of that name does. In a flat fragment, c is always 0.
+  template <class Visit, class... Fragments>
+  FA_DEVICE void for_each_column(Visit visit, Fragments&... fragments) const {
+    if (Program::kMayBeFlat && is_flat) {
+      fa::for_each_column<kAllColumns>([&](int, int held) { visit(0, held); }, fragments...);
+    } else {
+      fa::for_each_column<Program::kScoreColumns>(visit, fragments...);
     }
   }
 
@@ -130,12 +148,23 @@ struct RowModifiers {
 
   PerRow<ScoreModifier<Traits>> modifiers;
   PerRow<int> queries;
+  PackedMask packed;
 
   template <int kKeys>
   FA_DEVICE auto prepare(const Problem& problem, Visit visit) const {
     FragmentInputs<Traits, kKeys, false> inputs;
-    inputs.prepare(problem, corner_at(visit.block * kKeys));
+    request(problem, inputs, visit.block, visit.slot);
+    inputs.move_to(problem, corner_at(visit.block * kKeys));
     return inputs;
+  }
+
+  template <int kKeys>
+  FA_DEVICE void request(const Problem& problem, FragmentInputs<Traits, kKeys, false>& inputs,
+                         int block, u32 slot) const {
+    inputs.request(problem, corner_at(block * kKeys));
+    if constexpr (kMayBePacked<kKeys>) {
+      if (slot < kMaskSlots) inputs.shown = ptx::load_global(packed.at<kKeys>(slot));
+    }
   }
 
   FA_DEVICE Position corner_at(int key) const {
@@ -148,14 +177,29 @@ struct RowModifiers {
     if constexpr (ScoreModifier<Traits>::kMakesLogits) {
       const int lane_key = visit.block * kKeys + lane_column();
       const auto entries = inputs.matrix.arrange();
-      scores.for_each([&](float& score, int r, int c) {
+      const auto modify = [&](int c, int held) {
         const Index key{lane_key, scores.column_offset(c)};
-        const auto& modifier = modifiers[Traits::program ? 0 : r];
-        score = modifier(problem, score, {queries[r]}, key, entries.at(r, c)).value;
-      });
+        FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+          const auto& modifier = modifiers[Traits::program ? 0 : r];
+          float& score = scores.at(r, held);
+          score = modifier(problem, score, {queries[r]}, key, entries.at(r, held)).value;
+        }
+      };
+      inputs.for_each_column(modify, scores);
     }
-    if (Traits::block_list && visit.masked) inputs.hide(problem, scores);
+    if (!Traits::block_list || !visit.masked) return;
+    if (kMayBePacked<kKeys> && visit.slot < kMaskSlots) {
+      scores.for_each([&](float& score, int r, int c) {
+        if (!inputs.shown.at(r, c)) score = -ptx::infinity();
+      });
+    } else {
+      inputs.hide(problem, scores);
+    }
   }
+
+ private:
+  template <int kKeys>
+  static constexpr bool kMayBePacked = ProgramOf<Traits>::kMasks && kKeys <= PackedMask::kMaxKeys;
 };
 
 }  // namespace fa

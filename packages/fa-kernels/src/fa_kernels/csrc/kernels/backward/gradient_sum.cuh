@@ -21,7 +21,8 @@ class GradientSum {
     sum_ += term;
   }
 
-  FA_DEVICE void finish() {
+  FA_DEVICE void finish_with(const GradientSum& other) {
+    add(other.address_, other.sum_);
     if (!ptx::any_lane(u64(address_) != ptx::shuffle(u64(address_), 0))) {
       FA_UNROLL for (int distance = 1; distance < kWarpSize; distance *= 2)
         sum_ += ptx::shuffle_xor(sum_, distance);

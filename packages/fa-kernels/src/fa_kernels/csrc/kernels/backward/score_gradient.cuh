@@ -27,11 +27,15 @@ struct ScoreGradient {
   using Scores = Accumulator<kQueries>;
   using Modifier = ScoreModifier<Traits>;
   using Program = ProgramOf<Traits>;
-  using Inputs = FragmentInputs<Traits, kQueries, true>;
+
+  struct Inputs : FragmentInputs<Traits, kQueries, true> {
+    Operand<Element, kQueries> weights;  // with kKeepsScores: P, before dropout
+  };
 
   // Whether making P takes so many registers that dP should not be under way yet.
   static constexpr bool kIsCrowded = Modifier::kHasDerivative || Program::kScores;
-  // A captured tensor's gradient may need more than dS tells. P is then made a second time.
+  // A captured tensor's gradient may need more than dS tells. The scores then stay in their
+  // registers, and dS is made from the rounded P.
   static constexpr bool kKeepsScores =
       Program::kGradients > 0 && (Program::kLearnsFromScore || Modifier::kHasDerivative);
 
@@ -57,6 +61,7 @@ struct ScoreGradient {
     Scores weights = scores, derivatives;
     make_weights(weights, derivatives, slow_paths, place);
     Operand<Element, kQueries> rounded = to_operand<Element>(weights);
+    if constexpr (kKeepsScores) inputs.weights = rounded;
     if constexpr (kDrops) inputs.drop(rounded);
     if constexpr (!kKeepsScores) scores = times_derivatives(weights, derivatives);
     return rounded;
@@ -67,17 +72,13 @@ struct ScoreGradient {
   template <class Where>
   FA_DEVICE Operand<Element, kQueries> score_gradients(const Scores& scores, Scores d_weights,
                                                        Where place, bool learns = true) const {
-    Scores gains = scores, derivatives;
-    if constexpr (kKeepsScores) {
-      make_weights(gains, derivatives, {stats.has_references(), true}, place);
-    }
+    const Scores gains = kKeepsScores ? to_accumulator(inputs.weights) : scores;
     inputs.drop(d_weights);
     d_weights.for_each(
         [&](float& value, int r, int c) { value = gains.at(r, c) * (value - stats.delta(c)); });
     if constexpr (Program::kGradients > 0) {
       if (learns) learn(scores, d_weights, place());
     }
-    if constexpr (kKeepsScores) d_weights = times_derivatives(d_weights, derivatives);
     return to_operand<Element>(d_weights);
   }
 
@@ -124,25 +125,34 @@ struct ScoreGradient {
   FA_DEVICE void make_logits(Scores& scores, Scores& derivatives, const Place& place) const {
     const Modifier modifier(problem, place.sequence, place.head);
     const auto entries = inputs.matrix.arrange();
-    scores.for_each([&](float& score, int r, int c) {
-      const Index key{place.first_key + lane_row(r)};
-      const Logit logit = modifier(problem, score, query_of(place, c), key, entries.at(r, c));
-      score = logit.value;
-      derivatives.at(r, c) = logit.derivative;
-    });
+    const auto modify = [&](int c, int held) {
+      FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
+        const Index query = query_of(place, c), key{place.first_key + lane_row(r)};
+        const Logit logit = modifier(problem, scores.at(r, held), query, key, entries.at(r, held));
+        scores.at(r, held) = logit.value;
+        derivatives.at(r, held) = logit.derivative;
+      }
+    };
+    inputs.for_each_column(modify, scores, derivatives);
   }
 
-  FA_DEVICE void learn(const Scores& scores, const Scores& d_logits, const Place& place) const {
+  // With kKeepsScores, it also applies the modifier's derivative to `d_logits`.
+  FA_DEVICE void learn(Scores scores, Scores& d_logits, const Place& place) const {
     const Modifier modifier(problem, place.sequence, place.head);
     typename decltype(inputs.matrix)::Entries entries{};
     if constexpr (kKeepsScores) entries = inputs.matrix.arrange();
-    const auto add_to = [&](auto* sums, int r, int c) {
+    const auto add_to = [&](auto* sums, int r, int c, int held) {
       const Index query = query_of(place, c), key{place.first_key + lane_row(r)};
-      const float score = modifier.before_program(problem, scores.at(r, c), query, key).value;
-      Program::learn(problem, modifier.position(query, key), score, entries.at(r, c),
-                     d_logits.at(r, c), sums);
+      const float score = modifier.before_program(problem, scores.at(r, held), query, key).value;
+      const u16 entry = entries.at(r, held);
+      float& d_logit = d_logits.at(r, held);
+      Program::learn(problem, modifier.position(query, key), score, entry, d_logit, sums);
+      if constexpr (kKeepsScores && Modifier::kHasDerivative) {
+        const float slope = modifier(problem, scores.at(r, held), query, key, entry).derivative;
+        d_logit = d_logit == 0 ? 0 : d_logit * slope;
+      }
     };
-    if constexpr (Program::kLearnsEachScore) {
+    if constexpr (Program::kLearnsEachScore && Program::kScoreColumns == kAllColumns) {
       // Sixteen columns at a time, so that few addresses are held. Hidden squares are skipped.
       const GradientScatter scatters[Program::kGradients] = {};
       FA_UNROLL for (int first = 0; first < Scores::kLaneCols; first += 4) {
@@ -151,15 +161,19 @@ struct ScoreGradient {
           matters |= d_logits.at(i % 2, first + i / 2) != 0;
         if (!ptx::any_lane(matters)) continue;
         FA_UNROLL for (int i = 0; i < 8; i++)
-          add_to(scatters, i % 2, first + i / 2);
+          add_to(scatters, i % 2, first + i / 2, first + i / 2);
       }
     } else {
-      // Row by row, so that a tensor which depends only on the key gets runs of one address.
-      GradientSum sums[Program::kGradients];
-      FA_UNROLL for (int i = 0; i < kLaneRows * Scores::kLaneCols; i++)
-        add_to(sums, i / Scores::kLaneCols, i % Scores::kLaneCols);
-      FA_UNROLL for (GradientSum& sum : sums)
-        sum.finish();
+      // A sum for each row, so that a tensor which depends only on the key gets runs of one
+      // address.
+      GradientSum sums[kLaneRows][Program::kGradients];
+      const auto add_column = [&](int c, int held) {
+        FA_UNROLL for (int r = 0; r < kLaneRows; r++)
+          add_to(sums[r], r, c, held);
+      };
+      inputs.for_each_column(add_column, scores, d_logits);
+      FA_UNROLL for (int i = 0; i < Program::kGradients; i++)
+        sums[0][i].finish_with(sums[1][i]);
     }
   }
 

@@ -29,8 +29,13 @@ class QueryRows {
   FA_DEVICE RowModifiers<Traits> modifiers() const {
     using Modifier = ScoreModifier<Traits>;
     const Sequence& sequence = work_.sequence;
-    return {{Modifier(problem_, sequence, head_[0]), Modifier(problem_, sequence, head_[1])},
-            query_};
+    RowModifiers<Traits> modifiers{
+        {Modifier(problem_, sequence, head_[0]), Modifier(problem_, sequence, head_[1])}, query_};
+    if constexpr (ProgramOf<Traits>::kMasks) {
+      const int first_query = query_[0] & -kFragmentRows;
+      modifiers.packed = PackedMask::of(problem_, sequence.batch, work_.head, first_query);
+    }
+    return modifiers;
   }
 
   FA_DEVICE Descales descales() const {

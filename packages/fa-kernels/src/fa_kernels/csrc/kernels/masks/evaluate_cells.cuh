@@ -1,7 +1,7 @@
 // Finds the cells' states by evaluating the program's mask. A warp takes one cell.
 #pragma once
 
-#include "attention/matrix_fragment.cuh"
+#include "attention/program_mask.cuh"
 #include "kernels/masks/cells.cuh"
 
 namespace fa::masks {
@@ -26,7 +26,7 @@ struct EvaluateCells : WarpPerItem {
     if (work.item > 0) return;
 
     bool shows = false, hides = false;
-    FA_UNROLL for (int down = 0; down < kSide; down += kFragmentRows) {
+    const auto is_decided_by = [&](int down) {
       const Corner<false> corner{batch, head, row * kSide + down, col * kSide};
       evaluate_mask<Program, kSide>(problem, corner, [&](bool shown, int r, int c) {
         const Position at = corner.of(r, c);
@@ -34,7 +34,14 @@ struct EvaluateCells : WarpPerItem {
         shows |= exists & shown;
         hides |= kFindsHidden & exists & !shown;
       });
-      if (!kFindsHidden && ptx::any_lane(shows)) break;
+      return !kFindsHidden && ptx::any_lane(shows);
+    };
+    if constexpr (Program::kMaskColumns == kAllColumns) {
+      FA_UNROLL for (int down = 0; down < kSide; down += kFragmentRows)
+        if (is_decided_by(down)) break;
+    } else {
+      FA_NO_UNROLL for (int down = 0; down < kSide; down += kFragmentRows)
+        if (is_decided_by(down)) break;
     }
     const u8 state = ptx::any_lane(shows) * kShows + ptx::any_lane(hides) * kHides;
     if (ptx::lane_index() == 0)

@@ -12,7 +12,8 @@ struct ListBlocks : WarpPerItem {
     Cells cells;
     BlockLists lists;
     int seq_q, seq_k;
-    int group;  // this many heads share a list, with the blocks that any of them visits
+    int group;       // this many heads share a list, with the blocks that any of them visits
+    int mask_slots;  // as in Problem
   };
 
   static FA_DEVICE void run(const Params& params) {
@@ -28,30 +29,41 @@ struct ListBlocks : WarpPerItem {
     if (work.item > 0) return;
 
     if (line < tiles) {
-      write(lists.of_tiles.at<int>(batch, line, head), blocks,
+      write(lists.of_tiles.at<int>(batch, line, head), blocks, params.mask_slots,
             [&](int block) { return state_of(params, batch, head, line, block); });
     } else {
-      write(lists.of_blocks.at<int>(batch, line - tiles, head), tiles,
+      write(lists.of_blocks.at<int>(batch, line - tiles, head), tiles, 0,
             [&](int tile) { return state_of(params, batch, head, tile, line - tiles); });
     }
   }
 
  private:
   template <class State>
-  static FA_DEVICE void write(int* list, int candidates, State state_of) {
+  static FA_DEVICE void write(int* list, int candidates, int mask_slots, State state_of) {
     ListWalk::Entry* const entries = reinterpret_cast<ListWalk::Entry*>(list) + 1;
-    int count = 0;
+    int count = 0, masked_count = 0;
     for (int first = 0; first < candidates; first += kWarpSize) {
       const int block = first + ptx::lane_index();
       const int state = block < candidates ? state_of(block) : 0, visits = state & kShows;
       const int below = count + running_sum(visits) - visits;
       if (block < candidates) ptx::store_global(&entries[block].visits_below, below);
-      if (visits) ptx::store_global(&entries[below].visit, 2 * block + (state == kPartial));
+      const bool masked = state == kPartial;
+      u32 slot = kMaskSlots;
+      if (mask_slots) {
+        slot = min(masked_count + running_sum(masked) - masked, kMaskSlots);
+        if (masked && slot < kMaskSlots) ptx::store_global(list + mask_slots + slot, block);
+        masked_count = ptx::shuffle(slot + masked, kWarpSize - 1);
+      }
+      if (visits) ptx::store_global(&entries[below].visit, ListWalk::encode(block, masked, slot));
       count = ptx::shuffle(below + visits, kWarpSize - 1);
+    }
+    static_assert(kMaskSlots == kWarpSize);
+    if (mask_slots && ptx::lane_index() >= masked_count) {
+      ptx::store_global(list + mask_slots + ptx::lane_index(), -1);
     }
     if (ptx::lane_index() > 0) return;
     ptx::store_global(entries - 1, {0, count});
-    ptx::store_global(entries + candidates, {2 * candidates, count});
+    ptx::store_global(entries + candidates, {ListWalk::encode(candidates, false), count});
   }
 
   static FA_DEVICE int state_of(const Params& params, int batch, int head, int tile, int block) {

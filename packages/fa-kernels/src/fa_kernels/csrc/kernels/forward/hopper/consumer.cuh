@@ -224,7 +224,7 @@ class Consumer {
     }
 
     const Visit visit = walk_.at(steps_.end - 1);
-    inputs_.prepare(params_.problem, corner_of(visit.block));
+    inputs_ = modifiers_.template prepare<Config::B_c>(params_.problem, visit);
     trace_.mark(Phase::multiply);
     await_qk<0>(visit.step);
     trace_.mark(Phase::softmax);
@@ -244,7 +244,9 @@ class Consumer {
   // The next block's bias is then on its way during the softmax and the products.
   FA_DEVICE void modify_scores(Visit visit) {
     modifiers_.apply(params_.problem, scores_, visit, inputs_);
-    if (visit.step > steps_.begin) inputs_.request(params_.problem, corner_of(visit.next_block));
+    if (visit.step > steps_.begin) {
+      modifiers_.request(params_.problem, inputs_, visit.next_block, visit.next_slot);
+    }
   }
 
   FA_DEVICE void softmax_of(Visit visit) {
