@@ -1,7 +1,8 @@
-#include "machine/banks.h"
-
+// Counts wavefronts. Shared memory has 32 banks of four bytes, and each serves one word at a time.
 #include <bit>
 #include <span>
+
+#include "machine/internals.h"
 
 namespace fa::emulator {
 

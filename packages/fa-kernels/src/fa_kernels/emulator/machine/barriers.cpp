@@ -1,13 +1,8 @@
 // Named barriers and mbarriers. Both pass on what their arrivals know to those who wait.
-#include "machine/barriers.h"
-
-#include <cstring>
 #include <utility>
 
-#include "machine/faults.h"
-#include "machine/global_memory.h"
+#include "machine/internals.h"
 #include "machine/partner.h"
-#include "machine/scheduler.h"
 
 namespace fa::emulator {
 

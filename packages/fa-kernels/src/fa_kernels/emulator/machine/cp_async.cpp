@@ -1,6 +1,5 @@
 // cp.async. A copy lands as late as it may: at the wait that covers its group.
-#include "machine/banks.h"
-#include "machine/global_memory.h"
+#include "machine/internals.h"
 
 namespace fa::emulator {
 

@@ -1,9 +1,7 @@
-#include "machine/global_memory.h"
-
+// Global memory is the host's own. A kernel may touch only the tensors of its launch.
 #include <span>
 
-#include "machine/faults.h"
-#include "machine/scheduler.h"
+#include "machine/internals.h"
 
 namespace fa::emulator {
 

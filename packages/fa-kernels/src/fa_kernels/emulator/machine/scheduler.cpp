@@ -1,13 +1,8 @@
 // Runs a grid. Up to sm_count blocks are resident. Within a block, warps have a random order of
 // priority, so that one of them runs as far ahead as its barriers let it.
-#include "machine/scheduler.h"
-
 #include <bit>
 
-#include "machine/banks.h"
-#include "machine/barriers.h"
-#include "machine/faults.h"
-#include "machine/tma.h"
+#include "machine/internals.h"
 
 namespace fa::emulator {
 

@@ -1,8 +1,5 @@
 // The loads and stores that threads themselves make in shared memory.
-#include <cstring>
-
-#include "machine/banks.h"
-#include "machine/scheduler.h"
+#include "machine/internals.h"
 
 namespace fa::emulator {
 

@@ -1,12 +1,7 @@
 // TMA. Everything happens as late as it may: a load lands when its mbarrier is waited for, and a
 // store reads shared memory and writes global memory at the waits for those, or when its CTA ends.
-#include "machine/tma.h"
-
-#include "machine/barriers.h"
-#include "machine/faults.h"
-#include "machine/global_memory.h"
+#include "machine/internals.h"
 #include "machine/partner.h"
-#include "machine/scheduler.h"
 
 namespace fa::emulator {
 
