@@ -41,7 +41,7 @@ def test_a_file_saved_by_an_editor_reads_the_same(path, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not JSON"),
+        (b"", "empty"),
         (b"\x89PNG\xff", "not JSON"),
         (document(ENTRY)[:-9], "not JSON"),
         (b"[]", 'lacks "format"'),

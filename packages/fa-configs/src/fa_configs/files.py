@@ -1,5 +1,6 @@
-"""Writing the files that outlast a run: tuning files, results and reports."""
+"""The files that outlast a run: tuning files, results and reports."""
 
+import json
 import os
 import shutil
 import uuid
@@ -7,6 +8,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+
+def read_document(path: Path, form: str, version: int, writer: str, limit: int) -> dict[str, Any]:
+    """The JSON object in a file of at most `limit` bytes, which the command `writer` writes."""
+    with path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"the file is larger than {limit >> 20} MiB")
+    if not data.strip():
+        raise ValueError("the file is empty")
+    try:
+        document = json.loads(data)
+        json.dumps(document, ensure_ascii=False).encode()  # a lone surrogate cannot be printed
+    except json.JSONDecodeError as error:
+        cause = f"line {error.lineno}: not JSON, or cut short ({error.msg})"
+        raise ValueError(f"{cause}; `{writer}` writes such a file") from None
+    except UnicodeError:
+        raise ValueError("not JSON, but binary data or text that is not Unicode") from None
+    except (ValueError, RecursionError):
+        raise ValueError("a number is too long, or the nesting too deep") from None
+    if not isinstance(document, dict) or document.get("format") != form:
+        raise ValueError(f'it lacks "format": "{form}"; `{writer}` writes such a file')
+    if (found := document.get("version")) != version:
+        raise ValueError(f"it has version {found!r}, and this release reads {version}")
+    return document
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

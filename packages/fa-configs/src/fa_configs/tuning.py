@@ -8,7 +8,7 @@ from typing import Any
 
 from fa_configs.config import KernelConfig
 from fa_configs.enums import DType, Pass
-from fa_configs.files import write_atomically
+from fa_configs.files import read_document, write_atomically
 from fa_configs.parsing import parse_kernel_name_into_config
 
 FORMAT = "fa-tuning"
@@ -34,11 +34,10 @@ Tuning = dict[TuningKey, KernelConfig]
 def read_tuning(path: Path) -> Tuning:
     """The file's entries; none if it does not exist. Raises `ValueError` if it is unusable."""
     try:
-        with path.open("rb") as file:
-            return _parse(file.read(MAX_FILE_BYTES + 1))
+        return _parse(read_document(path, FORMAT, FORMAT_VERSION, "fa-bench tune", MAX_FILE_BYTES))
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"cannot use the tuning file {path}: {error}. Fix or delete it") from None
 
 
@@ -61,17 +60,7 @@ def write_tuning(path: Path, tuning: Mapping[TuningKey, KernelConfig]) -> None:
     write_atomically(path, json.dumps(document, indent=2) + "\n")
 
 
-def _parse(data: bytes) -> Tuning:
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"it is larger than {MAX_FILE_BYTES} bytes")
-    try:
-        document = json.loads(data)
-    except ValueError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f'it lacks "format": "{FORMAT}"')
-    if (version := document.get("version")) != FORMAT_VERSION:
-        raise ValueError(f"it has version {version!r}, and this release reads {FORMAT_VERSION}")
+def _parse(document: dict[str, Any]) -> Tuning:
     if not isinstance(document.get("entries"), list):
         raise ValueError('it lacks a list of "entries"')
 

@@ -36,6 +36,7 @@ from fa_profile.output import (
     write_note,
     write_rows,
 )
+from fa_profile.ptxas import PtxasRecord
 from fa_profile.verdict import diagnose
 
 ATTN_FLOP_NOTE = "Attn TFLOP/s counts matrix products only, as the FlashAttention papers do."
@@ -223,16 +224,23 @@ def _rows(
 ) -> Iterator[Row]:
     for launch in launches:
         name = names[launch.kernel_name]
-        verdict = diagnose(launch)
-        row = {key: getattr(launch, key) for key in _LAUNCH_KEYS}
-        row["display_name"] = name
-        row["limit"], row["evidence"] = verdict.limit.value, verdict.evidence
+        row = launch_cells(launch, baseline) | {"display_name": name}
         row["stalls"], row["top_stalls"] = dict(launch.stalls), stalls.summary(launch.stalls)
-        row["duration_ms"] = quotient(launch.duration_ns, 1e6)
-        if baseline is not None:
-            row["duration_ratio_pct"] = quotient(baseline.duration_ns, launch.duration_ns, 100)
-            row["cycles_ratio_pct"] = quotient(baseline.cycles, launch.cycles, 100)
         yield row | _throughput(launch, name in REFERENCES, arguments)
+
+
+def launch_cells(
+    launch: NcuLaunch, baseline: NcuLaunch | None, record: PtxasRecord | None = None
+) -> dict[str, object]:
+    """Its fields, its verdict, and its speed in percent of the baseline's."""
+    verdict = diagnose(launch, record)
+    return {key: getattr(launch, key) for key in _LAUNCH_KEYS} | {
+        "limit": verdict.limit.value,
+        "evidence": verdict.evidence,
+        "duration_ms": quotient(launch.duration_ns, 1e6),
+        "duration_ratio_pct": baseline and quotient(baseline.duration_ns, launch.duration_ns, 100),
+        "cycles_ratio_pct": baseline and quotient(baseline.cycles, launch.cycles, 100),
+    }
 
 
 def _throughput(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 from fa_profile.launches import NcuLaunch
 from fa_profile.ptxas import PtxasRecord
@@ -40,11 +41,12 @@ def diagnose(launch: NcuLaunch, ptxas_record: PtxasRecord | None = None) -> Verd
     return Verdict(Limit.UNKNOWN, "needs SM and memory throughput, and occupancy")
 
 
-def _busy_tensor_pipe(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
+def _tensor_pipe(least_pct: int, launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
     tensor, dram = launch.tensor_pipe_pct, launch.dram_throughput_pct
-    if tensor is None or tensor < BUSY_PCT or _at_least(dram, tensor):
+    if tensor is None or tensor < least_pct or _at_least(dram, tensor):
         return None
-    return Verdict(Limit.TENSOR_PIPE, _percents(("tensor pipe", tensor), ("DRAM", dram)))
+    evidence = _percents(("tensor pipe", tensor), ("DRAM", dram))
+    return Verdict(Limit.TENSOR_PIPE, evidence + "; no unit is saturated" * (tensor < BUSY_PCT))
 
 
 def _bank_conflicts(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
@@ -91,14 +93,6 @@ def _busy_unit(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
     return None
 
 
-def _leading_tensor_pipe(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
-    tensor, dram = launch.tensor_pipe_pct, launch.dram_throughput_pct
-    if tensor is None or tensor < TENSOR_LEAD_PCT or _at_least(dram, tensor):
-        return None
-    evidence = _percents(("tensor pipe", tensor), ("DRAM", dram))
-    return Verdict(Limit.TENSOR_PIPE, f"{evidence}; no unit is saturated")
-
-
 def _idle(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
     """No unit is busy: there are too few warps to hide their waits, or the waits are long."""
     memory, sm = _memory_pct(launch), launch.sm_throughput_pct
@@ -114,11 +108,11 @@ def _idle(launch: NcuLaunch, _: PtxasRecord | None) -> Verdict | None:
 
 
 _RULES: tuple[Callable[[NcuLaunch, PtxasRecord | None], Verdict | None], ...] = (
-    _busy_tensor_pipe,
+    partial(_tensor_pipe, BUSY_PCT),
     _bank_conflicts,
     _spills,
     _busy_unit,
-    _leading_tensor_pipe,
+    partial(_tensor_pipe, TENSOR_LEAD_PCT),
     _idle,
 )
 

@@ -20,7 +20,7 @@ from fa_bench.report.tables import shape_of
 from fa_configs.workload import Workload
 from fa_profile.command import note
 from fa_profile.ncu_driver import find_ncu
-from fa_profile.ncu_table import FLOP_NOTES
+from fa_profile.ncu_table import FLOP_NOTES, launch_cells
 from fa_profile.output import (
     Column,
     Fit,
@@ -35,19 +35,16 @@ from fa_profile.output import (
 
 PROFILES = Path("profiles", "local_profiles")
 
-_COUNTERS = (
-    Column("registers_per_thread", "Regs", ".0f"),
-    Column("l2_hit_rate_pct", "L2 Hit %", ".1f", fit=Fit.OPTIONAL),
-    Column("sm_throughput_pct", "SM %", ".1f", fit=Fit.OPTIONAL),
-    Column("dram_throughput_pct", "DRAM %", ".1f", fit=Fit.OPTIONAL),
-)
 COLUMNS = (
     Column("label", "Kernel Name", fit=Fit.NAME),
     Column("duration_ms", "Dur (ms)", ".4f"),
     Column("duration_ratio_pct", "Dur %", ".1f"),
     Column("cycles", "Cycles", ",.0f", fit=Fit.OPTIONAL),
     Column("cycles_ratio_pct", "Cycles %", ".1f", fit=Fit.OPTIONAL),
-    *_COUNTERS,
+    Column("registers_per_thread", "Regs", ".0f"),
+    Column("l2_hit_rate_pct", "L2 Hit %", ".1f", fit=Fit.OPTIONAL),
+    Column("sm_throughput_pct", "SM %", ".1f", fit=Fit.OPTIONAL),
+    Column("dram_throughput_pct", "DRAM %", ".1f", fit=Fit.OPTIONAL),
     Column("tflops", "TFLOP/s", ".1f", fit=Fit.OPTIONAL),
     Column("attn_tflops", "Attn TFLOP/s", ".1f"),
     *(Column(key, key, only=("csv", "json")) for key in ("d_head", "seq_len")),
@@ -106,37 +103,26 @@ def _rows(group: Sequence[Profile], arguments: argparse.Namespace) -> Iterator[R
         group = sorted(group, key=_place)
     baseline = find_named(group, arguments.baseline) or group[0]
     for each in group:
-        workload, build, verdict = each.workload, each.build, each.verdict
+        workload, build, duration_ns = each.workload, each.build, each.launch.duration_ns
+        is_square = workload.seq_q == workload.seq_k and not workload.d_value
         tiled_flop = None
-        if (
-            build
-            and is_plain(workload)
-            and workload.seq_q == workload.seq_k
-            and not workload.d_value
-        ):
+        if build and is_plain(workload) and is_square:
             config = build.identity.config
             tiled_flop = config.total_flop(workload.batch, workload.heads, workload.seq_k)
-        yield {
+        yield launch_cells(each.launch, baseline.launch, each.record) | {
             "label": label_of(each.name, config_name(build)),
-            "duration_ms": quotient(each.duration_ns, 1e6),
-            "duration_ratio_pct": quotient(baseline.duration_ns, each.duration_ns, 100),
-            "cycles": each.cycles,
-            "cycles_ratio_pct": quotient(baseline.cycles, each.cycles, 100),
-            **{column.key: getattr(each.longest, column.key) for column in _COUNTERS},
-            "tflops": quotient(tiled_flop, each.duration_ns, 1e-3),
-            "attn_tflops": quotient(workload.matmul_flop, each.duration_ns, 1e-3),
+            "tflops": quotient(tiled_flop, duration_ns, 1e-3),
+            "attn_tflops": quotient(workload.matmul_flop, duration_ns, 1e-3),
             "d_head": workload.d_head,
             "seq_len": workload.seq_k,
             "case": case_of(workload),
             "spill_bytes": build.record.spill_stores if build else None,
-            "limit": verdict.limit.value,
-            "evidence": verdict.evidence,
         }
 
 
 def _place(profile: Profile) -> float:
     """References stay first, in their order."""
-    return 0 if profile.name in REFERENCE_NAMES.values() else profile.duration_ns or math.inf
+    return 0 if profile.name in REFERENCE_NAMES.values() else profile.launch.duration_ns or math.inf
 
 
 def _save(text: str, suffix: str) -> Path:

@@ -1,12 +1,12 @@
 """Profiles kernels and references in one ncu run, and joins the counters with what was launched."""
 
 import pickle
-import statistics
 import sys
 import tempfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fa_bench.measure.building import Build, Builds
 from fa_bench.measure.device import MARKER_KERNEL
@@ -15,7 +15,7 @@ from fa_configs.workload import Workload
 from fa_profile.command import warn
 from fa_profile.launches import NcuLaunch, average
 from fa_profile.ncu_driver import NcuError, profile_command
-from fa_profile.verdict import Verdict, diagnose
+from fa_profile.ptxas import PtxasRecord
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,14 @@ class Profile:
 
     name: str
     workload: Workload
-    duration_ns: float | None  # of all the kernels of a call
-    cycles: float | None
-    longest: NcuLaunch  # the counters are those of the call's longest kernel
+    launch: NcuLaunch  # the counters of the call's longest kernel, with the time of all its kernels
     build: Build | None  # None for a reference, or a user's function
 
     @property
-    def verdict(self) -> Verdict:
-        ours = self.build and self.build.record.name == self.longest.kernel_name
-        return diagnose(self.longest, self.build.record if self.build and ours else None)
+    def record(self) -> PtxasRecord | None:
+        """Of the kernel that the counters are of, if that is the build's."""
+        record = self.build and self.build.record
+        return record if record and record.name == self.launch.kernel_name else None
 
 
 def profile_kernels(
@@ -72,23 +71,16 @@ def attribute(launches: Sequence[NcuLaunch], launched: Launched, builds: Builds)
             f"ncu's {len(launches)} launches do not match the {len(launched)} calls made"
         )
 
-    runs: dict[tuple[Workload, str], list[list[NcuLaunch]]] = {}
+    runs: dict[tuple[Workload, str], list[NcuLaunch]] = {}
     for key, call in zip(launched, calls, strict=True):
-        runs.setdefault(key, []).append(call)
-    return [
-        Profile(
-            name,
-            workload,
-            _mean_total([[launch.duration_ns for launch in call] for call in repeats]),
-            _mean_total([[launch.cycles for launch in call] for call in repeats]),
-            average([max(call, key=lambda each: each.duration_ns or 0) for call in repeats]),
-            next((b for kernel, b in builds[workload].items() if kernel.name == name), None),
-        )
-        for (workload, name), repeats in runs.items()
-    ]
+        runs.setdefault(key, []).append(_as_one(call))
+    named = {(w, kernel.name): b for w, built in builds.items() for kernel, b in built.items()}
+    return [Profile(name, w, average(runs[w, name]), named.get((w, name))) for w, name in runs]
 
 
-def _mean_total(runs: Sequence[Sequence[float | None]]) -> float | None:
-    if any(value is None for run in runs for value in run):
-        return None
-    return statistics.fmean(sum(filter(None, run)) for run in runs)
+def _as_one(call: Sequence[NcuLaunch]) -> NcuLaunch:
+    totals: dict[str, Any] = {}
+    for field in ("duration_ns", "cycles"):
+        values = [getattr(launch, field) for launch in call]
+        totals[field] = None if None in values else sum(values)
+    return replace(max(call, key=lambda each: each.duration_ns or 0), **totals)

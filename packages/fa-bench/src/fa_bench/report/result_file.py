@@ -8,6 +8,7 @@ from typing import Any
 
 from fa_bench.measure.results import Measurement, Refusal, Regime, Results, Role, Sample
 from fa_bench.report.tables import figures
+from fa_configs.files import read_document
 from fa_configs.workload import Workload
 from fa_profile.inputs import InputError
 
@@ -15,6 +16,7 @@ FORMAT = "fa-bench-results"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
 MAX_SIZE = 1 << 40  # of a batch, a length or a head count
+_WRITER = "fa-bench time --save FILE"
 _TIME_RANGE_MS = (1e-9, 1e9)
 
 
@@ -43,8 +45,8 @@ def dump_results(results: Results) -> str:
 
 def read_results(path: str | Path) -> Results:
     """Raises `InputError`, with the file, the line where there is one, and the cause."""
-    document = read_document(Path(path), FORMAT, FORMAT_VERSION, "fa-bench time --save FILE")
     try:
+        document = read_document(Path(path), FORMAT, FORMAT_VERSION, _WRITER, MAX_FILE_BYTES)
         results = Results(
             environment=_get(document, "environment", dict),
             failures=[str(each) for each in _get(document, "failures", list)],
@@ -63,35 +65,6 @@ def read_results(path: str | Path) -> Results:
     if not results.races():
         raise InputError(str(path), None, "it holds no times; was it written without a GPU?")
     return results
-
-
-def read_document(path: Path, form: str, version: int, writer: str) -> dict[str, Any]:
-    """The JSON object in a file of the format `form`, which the command `writer` writes."""
-
-    def refuse(cause: str, line: int | None = None) -> InputError:
-        return InputError(str(path), line, cause)
-
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise refuse(f"the file is larger than {MAX_FILE_BYTES >> 20} MiB")
-    if not data.strip():
-        raise refuse("the file is empty")
-    try:
-        document = json.loads(data)
-        json.dumps(document, ensure_ascii=False).encode()  # a lone surrogate cannot be printed
-    except json.JSONDecodeError as error:
-        cause = f"not JSON, or cut short ({error.msg}); `{writer}` writes such a file"
-        raise refuse(cause, error.lineno) from None
-    except UnicodeError:
-        raise refuse("binary data, or text that is not Unicode; expected JSON") from None
-    except (ValueError, RecursionError):
-        raise refuse("a number is too long, or the nesting too deep") from None
-    if not isinstance(document, dict) or document.get("format") != form:
-        raise refuse(f'it lacks "format": "{form}"; `{writer}` writes such a file')
-    if (found := document.get("version")) != version:
-        raise refuse(f"it has format version {found!r}, and this release reads {version}")
-    return document
 
 
 def _record(measurement: Measurement) -> dict[str, object]:

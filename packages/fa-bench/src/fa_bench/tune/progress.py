@@ -4,10 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
-from fa_bench.report.result_file import read_document
-from fa_configs.files import write_atomically
+from fa_configs.files import read_document, write_atomically
 from fa_profile.command import warn
-from fa_profile.inputs import InputError
 
 FORMAT = "fa-bench-tune-progress"
 FORMAT_VERSION = 1
@@ -21,10 +19,10 @@ class Progress:
         self._done: dict[str, object] = {}
         if resume and path.exists():
             try:
-                done = read_document(path, FORMAT, FORMAT_VERSION, "fa-bench tune").get("done")
-                self._done = done if isinstance(done, dict) else {}
-            except InputError as error:
-                warn(f"starting afresh: {error}")
+                document = read_document(path, FORMAT, FORMAT_VERSION, "fa-bench tune", 64 << 20)
+                self._done = done if isinstance(done := document.get("done"), dict) else {}
+            except ValueError as error:
+                warn(f"starting afresh: {path}: {error}")
 
     def __bool__(self) -> bool:
         return bool(self._done)
