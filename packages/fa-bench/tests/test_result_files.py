@@ -52,6 +52,7 @@ def test_a_file_that_an_editor_saved_reads_the_same(result_file, encoding):
         (lambda data: data.replace(b'"ms": 1.0', b'"ms": 0'), "measurement 2: .*above 0"),
         (lambda data: data.replace(b'"ms": 1.0', b'"ms": NaN'), "finite"),
         (lambda data: data.replace(b'"ms": 1.0', b'"ms": "1,0"'), "wrong type"),
+        (lambda data: data.replace(b'"causal"', b'"fp8_cache": 1, "causal"'), "wrong type"),
         (lambda data: data.replace(b'"control"', b'"reference"'), "repeats"),
         (lambda data: data + b" " * (1 << 20), "larger than 1 MiB"),
     ],

@@ -18,7 +18,7 @@ _MATMULS = {Pass.FORWARD: (1, 1), Pass.BACKWARD: (3, 2), Pass.BOTH: (4, 3)}
 # Backward moves each tensor and its gradient.
 _TRANSFERS = {Pass.FORWARD: 1, Pass.BACKWARD: 2, Pass.BOTH: 3}
 # A stored workload has these only where they are set.
-_OPTIONAL_KEYS = ("d_value", "deterministic", "query_lengths", "name", "fp8_cache")
+OPTIONAL_KEYS = ("d_value", "deterministic", "query_lengths", "name", "fp8_cache")
 
 
 def standard_batch(seq_len: int) -> int:
@@ -196,7 +196,7 @@ class Workload:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields in a form that JSON can hold."""
-        stored = {k: v for k, v in asdict(self).items() if v or k not in _OPTIONAL_KEYS}
+        stored = {k: v for k, v in asdict(self).items() if v or k not in OPTIONAL_KEYS}
         return stored | {"dtype": self.dtype.name.lower(), "pass_": self.pass_.value}
 
     @classmethod

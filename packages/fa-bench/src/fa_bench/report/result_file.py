@@ -1,23 +1,28 @@
 """The versioned JSON file that `time` and `ladder` write, and `compare` and `report` read."""
 
+import functools
 import json
-import math
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
+from enum import EnumMeta
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
 
-from fa_bench.measure.results import Measurement, Refusal, Regime, Results, Role, Sample
+from fa_bench.measure.results import Measurement, Results, Role
 from fa_bench.report.tables import figures
+from fa_configs.enums import DType
 from fa_configs.files import read_document
-from fa_configs.workload import Workload
+from fa_configs.workload import OPTIONAL_KEYS, Workload
 from fa_profile.inputs import InputError
 
 FORMAT = "fa-bench-results"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 << 20
-MAX_SIZE = 1 << 40  # of a batch, a length or a head count
 _WRITER = "fa-bench time --save FILE"
-_TIME_RANGE_MS = (1e-9, 1e9)
+_OPTIONAL = {(Results, "refusals"), *((Workload, key) for key in OPTIONAL_KEYS)}
+_JSON_TYPES: dict[Any, list[type]] = {float: [float, int], tuple: [list]}
+_LARGEST = {int: 2**40, float: 2.0**1000}
+_hints = functools.cache(get_type_hints)
 
 
 def dump_results(results: Results) -> str:
@@ -47,19 +52,14 @@ def read_results(path: str | Path) -> Results:
     """Raises `InputError`, with the file, the line where there is one, and the cause."""
     try:
         document = read_document(Path(path), FORMAT, FORMAT_VERSION, _WRITER, MAX_FILE_BYTES)
-        results = Results(
-            environment=_get(document, "environment", dict),
-            failures=[str(each) for each in _get(document, "failures", list)],
-            complete=_get(document, "complete", bool),
-            refusals=[*map(_read_refusal, _get(document, "refusals", list, None) or ())],
-        )
+        results: Results = _read(Results, document, "the file")
         seen = set()
-        for number, record in enumerate(_get(document, "measurements", list), start=1):
-            each = _read_measurement(record, number)
+        for number, each in enumerate(results.measurements, start=1):
+            if not each.samples or not all(1e-9 <= ms <= 1e9 for ms in each.times_ms):
+                raise ValueError(f'measurement {number}: it needs samples, with "ms" above 0')
             if (key := (each.name, each.role is Role.CONTROL, each.workload, each.regime)) in seen:
                 raise ValueError(f"measurement {number} repeats {each.name} on {each.workload}")
             seen.add(key)
-            results.measurements.append(each)
     except ValueError as error:
         raise InputError(str(path), None, str(error)) from None
     if not results.races():
@@ -80,67 +80,29 @@ def _record(measurement: Measurement) -> dict[str, object]:
     }
 
 
-def _read_measurement(record: Any, number: int) -> Measurement:
-    try:
-        samples = tuple(map(_read_sample, _get(record, "samples", list)))
-        if not samples:
-            raise ValueError("it has no samples")
-        return Measurement(
-            _get(record, "name", str),
-            Role(_get(record, "role", str)),
-            _read_workload(_get(record, "workload", dict)),
-            Regime(_get(record, "regime", str)),
-            samples,
-            _get(record, "config", str, None),
-            _get(record, "error", float, int, None),
-            _get(record, "host_us", float, int, None),
-        )
-    except ValueError as error:
-        raise ValueError(f"measurement {number}: {error}") from None
-
-
-def _read_refusal(record: Any) -> Refusal:
-    workload = _read_workload(_get(record, "workload", dict))
-    return Refusal(_get(record, "name", str), workload, _get(record, "reason", str))
-
-
-def _read_workload(record: dict[str, Any]) -> Workload:
-    for flag in ("causal", "decode"):
-        _get(record, flag, bool)
-    _get(record, "logit_std", float, int)
-    for key, kind in (("page_size", int), ("d_value", int), ("deterministic", bool), ("name", str)):
-        _get(record, key, kind, None)
-    workload = Workload.from_dict(record)
-    sizes = (workload.batch, workload.heads, workload.seq_q, workload.seq_k, *workload.window)
-    for size in (
-        *sizes,
-        workload.value_width,
-        *(workload.lengths or ()),
-        *(workload.query_lengths or ()),
-    ):
-        if type(size) is not int or abs(size) > MAX_SIZE:
-            raise ValueError(f"the workload's sizes must be whole and at most 2^40, not {size!r}")
-    return workload
-
-
-def _read_sample(record: Any) -> Sample:
-    milliseconds = _get(record, "ms", float, int)
-    if not _TIME_RANGE_MS[0] <= milliseconds <= _TIME_RANGE_MS[1]:
-        raise ValueError(f'"ms" must be a time above 0, not {milliseconds}')
-    reasons = _get(record, "throttle_reasons", list, None)
-    clock = _get(record, "sm_clock_mhz", int, float, None)
-    return Sample(float(milliseconds), clock, None if reasons is None else tuple(map(str, reasons)))
-
-
-def _get(record: Any, key: str, *kinds: type | None) -> Any:
-    """The value, if it has one of the JSON types `kinds`. With None among them it may be absent."""
-    if not isinstance(record, dict):
-        raise ValueError(f'expected an object with "{key}", not {json.dumps(record)[:50]}')
-    value = record.get(key)
-    if value is None and None not in kinds:
+def _read(kind: Any, value: Any, key: str) -> Any:
+    """A value from JSON as the annotation `kind` has it, so the dataclasses are the schema."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # with None
+        return None if value is None else _read(parts[0], value, key)
+    if value is None:
         raise ValueError(f'"{key}" is missing')
-    if value is not None and type(value) not in kinds:
+    stored = dict if is_dataclass(kind) else str if isinstance(kind, EnumMeta) else origin or kind
+    if type(value) not in _JSON_TYPES.get(stored, [stored]):
         raise ValueError(f'"{key}" has the wrong type: {json.dumps(value)[:50]}')
-    if isinstance(value, int | float) and not abs(value) < math.ldexp(1, 1000):
-        raise ValueError(f'"{key}" must be a finite number')
-    return value
+    if kind in _LARGEST and not abs(value) <= _LARGEST[kind]:
+        raise ValueError(f'"{key}" must be a finite number, up to {_LARGEST[kind]:.3g}')
+    if stored in (tuple, list):
+        return stored(_read_item(parts[0], each, key, n) for n, each in enumerate(value, start=1))
+    if not is_dataclass(kind):
+        return DType.parse(value) if kind is DType else kind(value)
+    wanted = (name for name in _hints(kind) if name in value or (kind, name) not in _OPTIONAL)
+    fields = {name: _read(_hints(kind)[name], value.get(name), name) for name in wanted}
+    return Workload.from_dict(value) if kind is Workload else kind(**fields)
+
+
+def _read_item(kind: Any, value: Any, key: str, number: int) -> Any:
+    try:
+        return _read(kind, value, key)
+    except ValueError as error:
+        raise ValueError(f"{key.removesuffix('s')} {number}: {error}") from None
