@@ -1,7 +1,9 @@
 """FlashAttention for PyTorch, compiled on demand."""
 
+import ast
 import importlib
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,34 +54,19 @@ __all__ = [
     "scaled_dot_product_attention",
 ]
 
-# Names load on first use, so that the compiler can be imported without torch.
+# Each name loads on first use, from where the imports above say, so the compiler needs no torch.
 _MODULES = {
-    "activate": "integrations.activation",
-    "batch_invariant": "autograd.invariance",
-    "emulate": "emulator",
-    "flash_attn_func": "api.attention",
-    "flash_attn_kvpacked_func": "api.packed",
-    "flash_attn_qkvpacked_func": "api.packed",
-    "flash_attn_varlen_func": "api.attention",
-    "flash_attn_varlen_kvpacked_func": "api.packed",
-    "flash_attn_varlen_qkvpacked_func": "api.packed",
-    "flash_attn_with_kvcache": "api.attention",
-    "flex_attention": "api.flex",
-    "forward": "api.direct",
-    "forward_timed": "api.direct",
-    "install_as_flash_attn": "integrations.flash_attn",
-    "merge_attention": "api.merge",
-    "precompile": "api.precompile",
-    "quantize_fp8": "api.quantize",
-    "register_transformers": "integrations.huggingface",
-    "scaled_dot_product_attention": "api.sdpa",
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     _join_torchs_registry()
     return globals()[name]
 

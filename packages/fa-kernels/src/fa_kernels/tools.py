@@ -23,7 +23,7 @@ from fa_kernels.planning.backward import BackwardPlanner
 from fa_kernels.planning.forward import ForwardPlanner, ForwardPlannerWithLse
 from fa_kernels.planning.planner import Planner
 from fa_kernels.planning.scalars import parse
-from fa_kernels.planning.shapes import expected_dtype
+from fa_kernels.planning.shapes import allowed_axes, expected_dtype
 from fa_kernels.planning.tracing import Phase, Span, Trace, trace
 from fa_kernels.planning.tuned import tuning_path
 from fa_kernels.problem.options import Options
@@ -89,57 +89,40 @@ def plan(
     settings = settings._replace(config=config, version=version, deterministic=w.deterministic)
     settings = settings._replace(kv_cache=w.decode, batch_invariant=bool(invariance.open_blocks))
     settings = parse(settings._replace(**options))
-    queries: tuple[int, ...] = (w.batch, w.seq_q)
-    keys: tuple[int, ...] = (w.batch, w.seq_k)
-    shapes: dict[str, tuple[int, ...]] = {}
+    sizes = {"batch": w.batch, "batch + 1": w.batch + 1, "cache_batch": w.batch, "d_value": d_value}
+    sizes |= {name: getattr(w, name) for name in ("heads", "kv_heads", "seq_q", "seq_k", "d_head")}
+    sizes["seq_new"] = w.seq_q
+    names = ["q", "k", "v", *with_tensors, *["dropout_seed"] * bool(settings.dropout_p)]
     if settings.kv_cache:
+        names.append("cache_seqlens")
         if w.query_lengths and len(set(w.query_lengths)) > 1:
-            queries, shapes["cu_seqlens_q"] = (sum(w.query_lengths),), (w.batch + 1,)
-            settings = settings._replace(max_seqlen_q=w.seq_q)
-        shapes["cache_seqlens"] = (w.batch,)
+            names.append("cu_seqlens_q")
+            sizes["seq_q"], settings = sum(w.query_lengths), settings._replace(max_seqlen_q=w.seq_q)
     elif w.lengths is not None:
-        queries, keys = (sum(w.query_lengths or w.lengths),), (sum(w.lengths),)
-        shapes = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), (w.batch + 1,))
+        names += ["cu_seqlens_q", "cu_seqlens_k"]
+        sizes |= {"seq_q": sum(w.query_lengths or w.lengths), "seq_k": sum(w.lengths)}
         settings = settings._replace(max_seqlen_q=w.seq_q, max_seqlen_k=w.seq_k)
-    if w.page_size:
-        shapes["block_table"] = (w.batch, ceil_div(w.seq_k, w.page_size))
-        keys = (sum(ceil_div(length, w.page_size) for _, length in w.sequences), w.page_size)
-    optional = {
-        "alibi_slopes": (w.heads,),
-        "sinks": (w.heads,),
-        "cache_leftpad": (w.batch,),
-        "new_k": (*queries, w.kv_heads, w.d_head),
-        "new_v": (*queries, w.kv_heads, d_value),
-    }
-    shapes = {
-        "q": (*queries, w.heads, w.d_head),
-        "k": (*keys, w.kv_heads, w.d_head),
-        "v": (*keys, w.kv_heads, d_value),
-        **shapes,
-        **{name: optional[name] for name in with_tensors},
-        **({"dropout_seed": ()} if settings.dropout_p else {}),
-    }
+    if size := w.page_size:
+        names.append("block_table")
+        sizes |= {"page_size": size, "max_pages": ceil_div(w.seq_k, size)}
+        sizes["pages"] = sum(ceil_div(length, size) for _, length in w.sequences)
     if w.kv_dtype is DType.FP8:
-        names = "kv" if w.fp8_cache else "qkv"
-        shapes |= {f"{name}_descale": (w.batch, w.kv_heads) for name in names}
-    passes: list[tuple[type[Planner], dict[str, tuple[int, ...]]]] = [(ForwardPlanner, shapes)]
+        names += [f"{name}_descale" for name in ("kv" if w.fp8_cache else "qkv")]
+    passes: list[tuple[type[Planner], list[str]]] = [(ForwardPlanner, names)]
     if any_length and w.dtype is DType.FP8:  # which has a kernel of its own for the log-sum-exp
-        passes.append((ForwardPlannerWithLse, shapes))
+        passes.append((ForwardPlannerWithLse, names))
     if w.pass_ is not Pass.FORWARD:
-        out, lse = (*queries, w.heads, d_value), (*queries[:-1], w.heads, queries[-1])
-        passes.append((BackwardPlanner, shapes | {"o": out, "lse": lse, "d_o": out}))
+        passes.append((BackwardPlanner, [*names, "o", "lse", "d_o"]))
 
-    element, sources = getattr(torch, w.dtype.torch_name), []
-    elements = dict.fromkeys("kv", getattr(torch, w.kv_dtype.torch_name))
-    if w.dtype is DType.FP8:
-        elements |= dict.fromkeys(("new_k", "new_v"), torch.bfloat16)
+    axes, sources = allowed_axes(names, settings), []
+    elements = {"k": w.kv_dtype, "v": w.kv_dtype, "new_k": w.dtype.output, "new_v": w.dtype.output}
+
+    def empty(name: str) -> torch.Tensor:
+        dtype = expected_dtype(name, getattr(torch, elements.get(name, w.dtype).torch_name))
+        return torch.empty([sizes[axis] for axis in axes[name][0]], dtype=dtype, device="meta")
+
     for kind, given in passes:
-        tensors = {
-            name: torch.empty(
-                shape, dtype=expected_dtype(name, elements.get(name, element)), device="meta"
-            )
-            for name, shape in given.items()
-        }
+        tensors = {name: empty(name) for name in given}
         planner = kind(target, tensors, settings)
         sources += [launch.kernel.source for launch in planner.plan(tensors, settings).launches]
         if any_length and isinstance(planner, ForwardPlanner):

@@ -7,7 +7,7 @@ import torch
 
 import fa_kernels
 from fa_kernels import reference
-from fa_kernels.integrations.flash_attn import version_2, version_3
+from fa_kernels.integrations.flash_attn import adapters_in, version_2, version_3
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ LACKED = [
 @pytest.mark.parametrize("module", [version_2, version_3], ids=["2", "3"])
 def test_what_we_lack_is_refused_by_name(module):
     refused = []
-    for function in (getattr(module, name) for name in module.__all__):
+    for function in adapters_in(module).values():
         spec = inspect.getfullargspec(function)
         required = [None] * (len(spec.args) - len(spec.defaults or ()))
         taken = {"qv"} if function.__name__ == "flash_attn_with_kvcache" else set()

@@ -32,10 +32,3 @@ def under_func_grad(arguments: Iterable[object]) -> bool:
 
 def refuse_second_derivative(*_: Any) -> NoReturn:
     raise unsupported("second derivatives (a backward pass through attention's gradients)")
-
-
-def refuse_batched_gradients(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "fa_kernels does not support batched gradients (is_grads_batched=True, vectorize=True): "
-        "use torch.vmap over the backward pass, or torch.func.jacrev"
-    )

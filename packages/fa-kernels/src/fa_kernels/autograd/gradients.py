@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_kernels.autograd.derivatives import NO_CACHE_GRADIENTS, refuse_batched_gradients
+from fa_kernels.autograd.derivatives import NO_CACHE_GRADIENTS
 from fa_kernels.planning.backward import BackwardPlanner
 from fa_kernels.planning.dispatch import plan_for, run
 from fa_kernels.planning.shapes import Tensors
@@ -50,5 +50,8 @@ def differentiate(
     if d_lse is not None:
         tensors["d_lse"] = d_lse
     if is_batched_gradient(d_out) or (d_lse is not None and is_batched_gradient(d_lse)):
-        refuse_batched_gradients()
+        raise NotImplementedError(
+            "fa_kernels does not support batched gradients (is_grads_batched=True, "
+            "vectorize=True): use torch.vmap over the backward pass, or torch.func.jacrev"
+        )
     return backward_pass(tensors, options)

@@ -118,12 +118,9 @@ attention_with_kvcache = _define(
 attention_backward = _define("attention_backward", BACKWARD, "Tensor[]", _backward, _fake_backward)
 
 
-def run_backward(tensors: Tensors, options: Options) -> list[Tensor]:
-    return list(attention_backward(*BACKWARD.flatten(tensors, options)))
-
-
 def gradients_by_name(tensors: Tensors, options: Options) -> Tensors:
-    return dict(zip(learnt(tensors, options), run_backward(tensors, options), strict=True))
+    found = attention_backward(*BACKWARD.flatten(tensors, options))
+    return dict(zip(learnt(tensors, options), found, strict=True))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -76,7 +76,8 @@ class Feature:
             )
 
     def is_on(self, options: Any, tensors: Collection[str]) -> bool:
-        return any(tensor.name in tensors for tensor in self.tensors)
+        is_set = any(getattr(options, each.name) != each.default for each in self.options)
+        return is_set or any(tensor.name in tensors for tensor in self.tensors)
 
     def needs_trait(self, options: Any) -> bool:
         """Asked only while the feature is on."""

@@ -65,9 +65,6 @@ class Chunks(Feature):
     options = (Option("attention_chunk", int, 0),)
     params = (Param("attention_chunk", c_int32, _chunk),)
 
-    def is_on(self, options: Any, tensors: Collection[str]) -> bool:
-        return bool(options.attention_chunk)
-
     def check(self, options: Any) -> None:
         if options.attention_chunk < 0:
             raise ValueError(

@@ -42,9 +42,6 @@ class Softcap(Feature):
     options = (Option("softcap", float, 0.0),)
     params = (Param("softcap", c_float, lambda options, _: options.softcap),)
 
-    def is_on(self, options: Any, tensors: Collection[str]) -> bool:
-        return bool(options.softcap > 0)
-
     def check(self, options: Any) -> None:
         if not 0 <= options.softcap < _LIMIT:
             raise ValueError(

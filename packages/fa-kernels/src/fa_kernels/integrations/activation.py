@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ _active: list["Activation"] = []  # the newest is last
 _hooks = contextlib.ExitStack()
 
 
-class Activation:
+@dataclass(eq=False)
+class Activation(contextlib.AbstractContextManager["Activation"]):
     """What `activate` returns. Leaving it as a context manager removes it.
 
     Attributes:
@@ -28,10 +30,9 @@ class Activation:
         declined: How many went to PyTorch, by reason.
     """
 
-    def __init__(self, strict: bool) -> None:
-        self.strict = strict
-        self.served = 0
-        self.declined: Counter[str] = Counter()
+    strict: bool
+    served: int = 0
+    declined: Counter[str] = field(default_factory=Counter)
 
     def remove(self) -> None:
         """Gives PyTorch its attention back, unless another activation is still in place."""
@@ -39,14 +40,8 @@ class Activation:
             _active.remove(self)
             _rehook()
 
-    def __enter__(self) -> "Activation":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.remove()
-
-    def __repr__(self) -> str:
-        return f"Activation(served={self.served}, declined={dict(self.declined)})"
 
 
 def activate(*, strict: bool = False) -> Activation:

@@ -1,6 +1,6 @@
 """The type and the shape that each of a call's tensors must have."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ def expected_dtype(name: str, element: torch.dtype) -> torch.dtype:
     return torch.int32 if name in TABLES else torch.float32 if name in ("lse", "d_lse") else element
 
 
-def allowed_axes(names: Mapping[str, object], options: Options) -> dict[str, tuple[Axes, ...]]:
+def allowed_axes(names: Collection[str], options: Options) -> dict[str, tuple[Axes, ...]]:
     """For every tensor that such a call can have, in the order in which they are checked."""
     batch = () if "cu_seqlens_q" in names else ("batch",)
     keys = ("seq_k",) if "cu_seqlens_k" in names else ("batch", "seq_k")

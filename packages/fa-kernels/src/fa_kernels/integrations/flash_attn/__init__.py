@@ -24,7 +24,7 @@ _DISTRIBUTIONS = {
     "flash_attn": (f"2.8.4{_LOCAL}", ("flash_attn",)),
     "flash_attn_3": (f"3.0.0{_LOCAL}", ("flash_attn_3", "flash_attn_interface")),
 }
-# Each importable name, and the module here whose `__all__` it has.
+# Each importable name, and the module here that has its functions.
 _MODULES = {
     "flash_attn": "version_2",
     "flash_attn.flash_attn_interface": "version_2",
@@ -62,6 +62,15 @@ def install_as_flash_attn() -> None:
     sys.meta_path.insert(0, _Finder())
 
 
+def adapters_in(module: ModuleType) -> dict[str, Any]:
+    """What it defines or wraps, and not what it only imports."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if "flash_attn" in name or getattr(value, "__module__", None) == module.__name__
+    }
+
+
 class _Distribution(importlib.metadata.Distribution):
     def __init__(self, name: str) -> None:
         version, modules = _DISTRIBUTIONS[name]
@@ -89,8 +98,7 @@ class _Finder(importlib.metadata.DistributionFinder, importlib.abc.Loader):
         name = module.__name__
         vars(module).update(__file__=__file__, __version__=_VERSIONS[name.partition(".")[0]])
         if source := _MODULES[name]:
-            adapters = importlib.import_module(f"{__name__}.{source}")
-            vars(module).update({item: getattr(adapters, item) for item in adapters.__all__})
+            vars(module).update(adapters_in(importlib.import_module(f"{__name__}.{source}")))
         if name == "flash_attn":  # programs reach it as an attribute, without importing it
             importlib.import_module("flash_attn.flash_attn_interface")
 

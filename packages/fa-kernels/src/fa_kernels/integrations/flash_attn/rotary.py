@@ -5,17 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = [
-    "RotaryEmbedding",
-    "apply_rotary",
-    "apply_rotary_emb",
-    "apply_rotary_emb_func",
-    "apply_rotary_emb_kv_",
-    "apply_rotary_emb_qkv_",
-    "apply_rotary_emb_torch",
-    "rotate_half",
-]
-
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     """Turns each pair of columns (a, b) into (-b, a)."""

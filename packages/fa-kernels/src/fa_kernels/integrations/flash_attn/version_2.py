@@ -10,24 +10,6 @@ from torch import Tensor
 from fa_kernels.api import attention, packed
 from fa_kernels.integrations.flash_attn.adapting import adapts, backward_pass, counted, forward_pass
 
-__all__ = [
-    "_flash_attn_backward",
-    "_flash_attn_forward",
-    "_flash_attn_varlen_backward",
-    "_flash_attn_varlen_forward",
-    "_wrapped_flash_attn_backward",
-    "_wrapped_flash_attn_forward",
-    "_wrapped_flash_attn_varlen_backward",
-    "_wrapped_flash_attn_varlen_forward",
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-]
-
 flash_attn_func = counted(attention.flash_attn_func)
 flash_attn_varlen_func = counted(attention.flash_attn_varlen_func)
 flash_attn_with_kvcache = counted(attention.flash_attn_with_kvcache)

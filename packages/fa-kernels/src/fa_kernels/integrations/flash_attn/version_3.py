@@ -17,17 +17,6 @@ from fa_kernels.integrations.flash_attn import adapting
 from fa_kernels.integrations.flash_attn.adapting import adapts, call_of, refuse
 from fa_kernels.integrations.flash_attn.latent import attend_with_qv
 
-__all__ = [
-    "_flash_attn_backward",
-    "_flash_attn_forward",
-    "flash_attn_combine",
-    "flash_attn_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "get_scheduler_metadata",
-]
-
 _TUNING = ("pack_gqa", "sm_margin")
 _OF_A_CACHE = (
     *("k_new", "v_new", "cu_seqlens_k_new", "page_table", "kv_batch_idx", "leftpad_k"),
