@@ -16,11 +16,17 @@ from fa_configs.enums import DType
 from fa_configs.steps import get_step
 from fa_configs.tuning import TuningKey, read_tuning, write_tuning
 from fa_kernels import tools
+from fa_kernels.planning import dispatch, tuned
 
 SMALL = "tune --seq-lens 128 --batch 1 --heads 1 --num-repeats 2 --csv"
 LAZY = str(get_step("src_22").default_config(DType.BF16))
 PORTABLE = "(BF16, 128, 64, 64, 4): async+swizzled+load_0_0_0_tiles"
 BASIC = str(get_step("src_17").default_config(DType.BF16))
+
+
+def forget_tuning():
+    tuned.read_once.cache_clear()
+    dispatch.forget_plans()
 
 
 @pytest.fixture
@@ -34,7 +40,7 @@ def tune(bench, monkeypatch):
         return done, {row["Kernel Name"]: row["Status"] for row in rows}
 
     yield run
-    tools.forget_tuning()
+    forget_tuning()
 
 
 def saved():
@@ -48,7 +54,7 @@ def test_the_winner_is_saved_and_then_used(tune, bench):
     assert saved() == {False: LAZY}
     assert [path.name for path in Path("tuning").iterdir()] == ["fake-gpu.json"]
 
-    tools.forget_tuning()
+    forget_tuning()
     timed = bench("time --seq-lens 128 --batch 1 --heads 1 --references none --json")
     assert json.loads(timed.out)["measurements"][0]["config"] == LAZY
 

@@ -23,9 +23,7 @@ from fa_profile.sass_table import add_sass_flags
 
 def _time(parser: argparse.ArgumentParser) -> None:
     """Check kernels, then race them against FlashAttention and cuDNN."""
-    flags.add_kernel_flags(parser)
-    flags.add_size_flags(parser, STANDARD_SEQ_LENS)
-    flags.add_workload_flags(parser)
+    _add_build_flags(parser, STANDARD_SEQ_LENS)
     flags.add_suite_flags(parser)
     flags.add_timing_flags(parser)
     flags.add_reference_flags(parser)
@@ -33,7 +31,6 @@ def _time(parser: argparse.ArgumentParser) -> None:
         "--batch-invariant", action="store_true", help="also race ours inside batch_invariant()"
     )
     parser.add_argument("--host-time", action="store_true", help="also the host's time per call")
-    flags.add_arch_flag(parser)
     flags.add_save_flag(parser)
     add_output_flags(parser)
 
@@ -254,13 +251,8 @@ _COMMANDS = (
 
 def build_parser() -> Parser:
     parser = Parser(prog="fa-bench", description="Time, profile, tune and compare attention.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add_arguments in _COMMANDS:
-        name, summary = add_arguments.__name__.lstrip("_"), add_arguments.__doc__
-        command = commands.add_parser(name, help=summary, description=summary)
-        add_arguments(command)
-        command.set_defaults(handler=partial(_dispatch, name))
+    named = {each.__name__.lstrip("_"): each for each in _COMMANDS}
+    parser.add_commands(__version__, {n: (named[n], partial(_dispatch, n)) for n in named})
     return parser
 
 

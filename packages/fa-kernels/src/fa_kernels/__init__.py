@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fa_kernels.api.quantize import quantize_fp8
     from fa_kernels.api.sdpa import scaled_dot_product_attention
     from fa_kernels.autograd.invariance import batch_invariant
-    from fa_kernels.emulator import emulate
+    from fa_kernels.emulator.backend import emulate
     from fa_kernels.integrations.activation import activate
     from fa_kernels.integrations.flash_attn import install_as_flash_attn
     from fa_kernels.integrations.huggingface import register_transformers

@@ -18,7 +18,6 @@ from fa_kernels.compiler.nvrtc import version as nvrtc_version
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.emulator.faults import KernelFault
 from fa_kernels.emulator.host_compiler import build_kernel as build_for_emulator
-from fa_kernels.planning import dispatch, tuned
 from fa_kernels.planning.backward import BackwardPlanner
 from fa_kernels.planning.forward import ForwardPlanner, ForwardPlannerWithLse
 from fa_kernels.planning.planner import Planner
@@ -44,7 +43,6 @@ __all__ = [
     "compile_kernel",
     "compile_many",
     "compile_ptx",
-    "forget_tuning",
     "gpu_target",
     "included_headers",
     "nvrtc_version",
@@ -52,12 +50,6 @@ __all__ = [
     "trace",
     "tuning_path",
 ]
-
-
-def forget_tuning() -> None:
-    """Calls from now on read the tuning file again."""
-    tuned.read_once.cache_clear()
-    dispatch.forget_plans()
 
 
 def gpu_target(index: int) -> Target:

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 EXIT_CHECK_FAILED = 1
@@ -39,6 +39,15 @@ class Parser(argparse.ArgumentParser):
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         return super().add_argument(*map(_with_hyphens, names), **options)
+
+    def add_commands(self, version: str, commands: Mapping[str, tuple[Any, Any]]) -> None:
+        """Each has a function that adds its arguments and sums it up, and one that runs it."""
+        self.add_argument("--version", action="version", version=f"%(prog)s {version}")
+        parsers = self.add_subparsers(required=True, metavar="COMMAND")
+        for name, (describe, handler) in commands.items():
+            describe(parser := parsers.add_parser(name, help=describe.__doc__))
+            parser.description = describe.__doc__
+            parser.set_defaults(handler=handler)
 
 
 def _with_hyphens(word: str) -> str:

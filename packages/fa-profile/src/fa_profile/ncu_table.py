@@ -82,6 +82,7 @@ _STALL_COLUMNS = (
 
 
 def add_ncu_arguments(parser: argparse.ArgumentParser) -> None:
+    """Times, counters and likely limits, from a Nsight Compute profile."""
     parser.add_argument("file", metavar="FILE", help="ncu's text, CSV or .ncu-rep; - is stdin")
     parser.add_argument("other", metavar="OTHER", nargs="?", help="a second one, to compare with")
     parser.add_argument(
@@ -91,6 +92,7 @@ def add_ncu_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    """The same, from running a program under ncu."""
     parser.add_argument("program", nargs="+", metavar="-- PROGRAM", help="and its arguments")
     parser.add_argument(
         "--profiler-api",

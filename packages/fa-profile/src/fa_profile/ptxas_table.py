@@ -55,6 +55,7 @@ def add_ptxas_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Registers and spills, from build logs; or what changed between two."""
     parser.add_argument("logs", nargs="+", metavar="LOG", help="a build log; - is stdin")
     add_kernel_filter(parser)
     parser.add_argument("--diff", action="store_true", help="what changed between two logs")

@@ -57,6 +57,7 @@ def add_sass_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Opcode counts, a listing, or the difference between two kernels."""
     parser.add_argument("file", metavar="FILE", help="a cubin, program or listing; - is stdin")
     parser.add_argument("other", metavar="OTHER", nargs="?", help="a second one, to compare with")
     parser.add_argument(

@@ -8,12 +8,13 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from fa_bench.commands.common import target_of, uses_gpu, warn_of_idle_changes
+from fa_bench.commands.common import target_of, uses_gpu
 from fa_bench.commands.selection import chosen_kernels, chosen_steps
 from fa_bench.measure import device
 from fa_bench.measure.building import Builds, build_all, compiled_builds, config_name
 from fa_bench.measure.checking import check_in_emulator, check_on_gpu
 from fa_bench.measure.results import label_of
+from fa_bench.measure.step_review import warn_of_idle_changes
 from fa_bench.measure.timing import check_fits
 from fa_bench.report.summary import case_of
 from fa_profile.command import EXIT_CHECK_FAILED, CommandError, note

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from fa_bench.commands.selection import chosen_kernels, chosen_steps
 from fa_bench.measure import device
-from fa_bench.measure.building import Build, Builds, absent_gpu, build_all, compiled_builds
+from fa_bench.measure.building import Build, absent_gpu, build_all, compiled_builds
 from fa_bench.measure.environment import describe_environment
 from fa_bench.measure.ladder import fixed_kernel
 from fa_bench.measure.results import Results
-from fa_bench.measure.step_review import review_steps
 from fa_bench.measure.timing import Settings
 from fa_bench.report.result_file import dump_results
 from fa_bench.report.tables import time_table, write_summary
@@ -45,11 +44,6 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
         getattr(arguments, "baseline", None),
         getattr(arguments, "host_time", False),
     )
-
-
-def warn_of_idle_changes(builds: Builds, target: Target, shipped_too: bool = False) -> None:
-    for message in review_steps(builds, target, shipped_too):
-        warn(message)
 
 
 def chosen_builds(arguments: argparse.Namespace, same_tile: bool = False) -> list[Build]:

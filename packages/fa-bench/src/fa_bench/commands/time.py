@@ -3,17 +3,11 @@
 import argparse
 import sys
 
-from fa_bench.commands.common import (
-    note_no_gpu,
-    reporting,
-    settings_of,
-    target_of,
-    uses_gpu,
-    warn_of_idle_changes,
-)
+from fa_bench.commands.common import note_no_gpu, reporting, settings_of, target_of, uses_gpu
 from fa_bench.commands.selection import chosen_kernels
 from fa_bench.measure.building import build_accepted
 from fa_bench.measure.results import Results
+from fa_bench.measure.step_review import warn_of_idle_changes
 from fa_bench.measure.timing import check_fits, time_kernels
 from fa_bench.report.suite_tables import suite_notes
 from fa_bench.report.untimed import UNTIMED_COLUMNS, UNTIMED_NOTE, untimed_rows

@@ -63,14 +63,8 @@ def flash_forward(library: Any, inputs: Inputs, varlen: bool = False, **options:
         return _with_kvcache(library, inputs, k, v, options)
     if workload.lengths is None:
         return partial(library.flash_attn_func, q, k, v, **options)
-    options["cu_seqlens_q"], options["max_seqlen_q"] = (
-        inputs.table(inputs.query_offsets),
-        workload.seq_q,
-    )
-    options["cu_seqlens_k"], options["max_seqlen_k"] = (
-        inputs.table(inputs.key_offsets),
-        workload.seq_k,
-    )
+    options |= {"cu_seqlens_q": inputs.table(inputs.query_offsets), "max_seqlen_q": workload.seq_q}
+    options |= {"cu_seqlens_k": inputs.table(inputs.key_offsets), "max_seqlen_k": workload.seq_k}
     return partial(library.flash_attn_varlen_func, q, k, v, **options)
 
 

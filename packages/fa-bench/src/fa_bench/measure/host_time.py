@@ -35,12 +35,11 @@ def time_host(gpu: Gpu, workloads: Sequence[Workload], rounds: int, results: Res
     for workload in workloads:
         name, inputs = str(workload.name), random_inputs(workload, gpu.device)
         context = partial(_context, gpu.device, autocast="autocast" in name)
-        make = _with_new_length if name == "new_length" else _repeating
-        theirs = make(scaled_dot_product_attention, inputs)
+        theirs = _calls(scaled_dot_product_attention, inputs)
         if "append" in name:
             ours, problem = _appending(gpu, workload, rounds, new_int=name == "append_new_int")
         else:
-            ours = make(fa_kernels.scaled_dot_product_attention, inputs)
+            ours = _calls(fa_kernels.scaled_dot_product_attention, inputs)
             with context():
                 problem = _check_sdpa(inputs)
         if problem:
@@ -65,26 +64,20 @@ def _sdpa_call(attend: Callable[..., Tensor], inputs: Inputs) -> _Call:
     q, k, v = (x.detach().transpose(1, 2).contiguous() for x in (inputs.q, inputs.k, inputs.v))
     if inputs.d_out is None:
         return partial(attend, q, k, v)
-    leaves, d_out = (
-        [x.requires_grad_() for x in (q, k, v)],
-        inputs.d_out.transpose(1, 2).contiguous(),
-    )
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    d_out = inputs.d_out.transpose(1, 2).contiguous()
     return lambda: torch.autograd.grad(attend(q, k, v), leaves, d_out)
 
 
-def _repeating(attend: Callable[..., Tensor], inputs: Inputs) -> Callable[[], _Call]:
-    call = _sdpa_call(attend, inputs)
-    return lambda: call
+def _calls(attend: Callable[..., Tensor], inputs: Inputs) -> Callable[[], _Call]:
+    """With a new length the strides of K and V are new too, as in a cache that is concatenated."""
 
-
-def _with_new_length(attend: Callable[..., Tensor], inputs: Inputs) -> Callable[[], _Call]:
-    """The strides of K and V are new too, as in a cache that grows by concatenation."""
-
-    def next_call() -> _Call:
+    def with_new_length() -> _Call:
         workload = replace(inputs.workload, seq_k=next(_unseen_lengths))
         return _sdpa_call(attend, random_inputs(workload, inputs.q.device))
 
-    return next_call
+    same = _sdpa_call(attend, inputs)
+    return with_new_length if inputs.workload.name == "new_length" else lambda: same
 
 
 def _decoding(workload: Workload, capacity: int) -> Workload:

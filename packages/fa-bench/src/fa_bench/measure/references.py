@@ -73,8 +73,10 @@ def _refuse(workload: Workload, *, ragged: bool = False, window: bool = False) -
             raise NotImplementedError(f"it is not called with {kind}")
 
 
-def _heads_first(inputs: Inputs) -> list[Tensor]:
-    return [x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v)]
+def _heads_first(attend: Callable[..., Tensor], inputs: Inputs, **options: Any) -> Forward:
+    q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+    options["enable_gqa"] = inputs.workload.heads != inputs.workload.kv_heads
+    return lambda: attend(q, k, v, **options).transpose(1, 2)
 
 
 def _needs_bottom_right(workload: Workload) -> bool:
@@ -87,12 +89,8 @@ def _sdpa(inputs: Inputs) -> Forward:
     _refuse(workload, ragged=True, window=True)
     if _needs_bottom_right(workload):
         raise NotImplementedError("SDPA's causal mask aligns top left")
-    q, k, v = _heads_first(inputs)
     causal = workload.causal and workload.seq_q > 1  # a lone query sees all
-    grouped = workload.heads != workload.kv_heads
-    return lambda: scaled_dot_product_attention(
-        q, k, v, is_causal=causal, enable_gqa=grouped
-    ).transpose(1, 2)
+    return _heads_first(scaled_dot_product_attention, inputs, is_causal=causal)
 
 
 def _torch_flash(inputs: Inputs) -> Forward:
@@ -128,9 +126,7 @@ def _flex(inputs: Inputs) -> Forward:
     torch.compiler.reset()  # every shape compiles anew, and Dynamo limits recompilations
     mask = create_block_mask(visible, None, None, workload.seq_q, workload.seq_k, inputs.q.device)
     compiled: Any = torch.compile(flex_attention, fullgraph=True, dynamic=False)
-    q, k, v = _heads_first(inputs)
-    grouped = workload.heads != workload.kv_heads
-    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=grouped).transpose(1, 2)
+    return _heads_first(compiled, inputs, block_mask=mask)
 
 
 def _flex_context() -> Any:

@@ -1,5 +1,1 @@
 """Runs the real kernel source on a CPU, and fails where a GPU would. See docs/emulator.md."""
-
-from fa_kernels.emulator.backend import emulate
-
-__all__ = ["emulate"]

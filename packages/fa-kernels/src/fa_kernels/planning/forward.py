@@ -16,7 +16,7 @@ from fa_configs.defaults import (
     mixed_config,
     short_config,
 )
-from fa_configs.enums import DType, Pass, SoftmaxMode
+from fa_configs.enums import DType, Pass
 from fa_configs.identity import KernelIdentity
 from fa_configs.model import ceil_div, round_up
 from fa_configs.traits import Traits
@@ -189,7 +189,7 @@ class ForwardPlanner(Planner):
         if config.PASS is not Pass.FORWARD and call.reads_cache:
             raise ValueError(f"a cache has no backward pass, so config cannot be {config}")
         check_config_fits(call, config)
-        if call.options.batch_invariant and _speculates(config):
+        if call.options.batch_invariant and "speculative_softmax" in str(config):
             raise ValueError(
                 "batch_invariant() needs a config without speculative_softmax, which decides for "
                 f"16 rows at once; got {config}"
@@ -238,11 +238,6 @@ class ForwardPlanner(Planner):
 
 def _coarse(queries: int) -> int:
     return queries if queries <= splits.MAX_DECODE_ROWS else round_up(queries, MMA_TILE)
-
-
-def _speculates(config: KernelConfig) -> bool:
-    by_mode = getattr(config, "softmax", None) is SoftmaxMode.SPECULATIVE
-    return by_mode or getattr(config, "speculative_softmax", False)
 
 
 class ForwardPlannerWithLse(ForwardPlanner):

@@ -11,7 +11,6 @@ from fa_configs.architectures import HOPPER
 from fa_configs.config import HALF_WIDTH
 from fa_configs.enums import DType
 from fa_configs.model import ceil_div
-from fa_kernels.compiler.source import KernelSource
 from fa_kernels.planning.planner import is_addressable
 from fa_kernels.planning.shapes import FP8, Tensors
 from fa_kernels.problem.call import check_index
@@ -106,18 +105,6 @@ def quantize(tensors: Tensors, rotate: bool) -> list[Tensor]:
     return list(results.values())
 
 
-def source_of(dtype: DType, arch: str) -> KernelSource:
-    return problem_source(
-        symbol=f"fa_quantize_{dtype.name.lower()}",
-        header="kernels/auxiliary/quantize.cuh",
-        kernel="fa::auxiliary::Quantize<Config>",
-        structs={"Config": _Config(dtype, has_fp8=arch == HOPPER)},
-        params=QuantizeParams,
-        threads=THREADS,
-        shared_bytes=_SHARED_BYTES,
-    )
-
-
 @functools.cache
 def _kernel(backend: Any, dtype: DType) -> BoundKernel:
     slots = [Slot(name, name) for name in ("peaks", "arrived")]
@@ -127,5 +114,13 @@ def _kernel(backend: Any, dtype: DType) -> BoundKernel:
             slots.append(Slot(f"{path}.data", argument))
             for axis, role in enumerate(("batch", "row", "head")):
                 slots.append(Slot(f"{path}.{role}_stride", argument, axis))
-    source = source_of(dtype, backend.arch)
+    source = problem_source(
+        symbol=f"fa_quantize_{dtype.name.lower()}",
+        header="kernels/auxiliary/quantize.cuh",
+        kernel="fa::auxiliary::Quantize<Config>",
+        structs={"Config": _Config(dtype, has_fp8=backend.arch == HOPPER)},
+        params=QuantizeParams,
+        threads=THREADS,
+        shared_bytes=_SHARED_BYTES,
+    )
     return BoundKernel(backend, source, QuantizeParams, slots, "ticket_counter")
