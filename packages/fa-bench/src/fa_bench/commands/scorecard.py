@@ -96,7 +96,7 @@ def _write(runs: Runs, arguments: argparse.Namespace) -> int:
 
 def _row(goal: Goal, runs: Runs) -> Row:
     try:
-        measured, reason = goal.measure(runs), None
+        measured, reason = goal.read(goal.speedup, runs), None
         verdict = MET if goal.is_met_by(measured) else "missed"
     except NotMeasured as error:
         measured, verdict, reason = None, "not measured", str(error)

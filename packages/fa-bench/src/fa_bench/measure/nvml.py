@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pynvml
@@ -55,20 +55,16 @@ class Monitor:
         """Holds the SM clock at its rated value, and frees it however the block is left."""
         if self._handle is None:
             raise CommandError("--lock-clocks needs NVML, which cannot read this GPU")
-        with stop_signals_as_interrupts():
-            refused = False
+        with stop_signals_as_interrupts(), ExitStack() as undo:
+            undo.callback(self._unlock)  # first, so that no interrupt falls between the two
             try:
-                try:
-                    pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, _RATED_CLOCK, _RATED_CLOCK)
-                except pynvml.NVMLError as error:
-                    refused = True
-                    raise CommandError(
-                        f"cannot lock the clocks: {error}. Run as root, or drop --lock-clocks"
-                    ) from None
-                yield
-            finally:
-                if not refused:
-                    self._unlock()
+                pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, _RATED_CLOCK, _RATED_CLOCK)
+            except pynvml.NVMLError as error:
+                undo.pop_all()
+                raise CommandError(
+                    f"cannot lock the clocks: {error}. Run as root, or drop --lock-clocks"
+                ) from None
+            yield
 
     def _unlock(self) -> None:
         try:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from enum import EnumMeta
 from pathlib import Path
 from types import UnionType
@@ -87,14 +87,15 @@ def _read(kind: Any, value: Any, key: str) -> Any:
         return None if value is None else _read(parts[0], value, key)
     if value is None:
         raise ValueError(f'"{key}" is missing')
-    stored = dict if is_dataclass(kind) else str if isinstance(kind, EnumMeta) else origin or kind
+    is_record = hasattr(kind, "__dataclass_fields__")
+    stored = dict if is_record else str if isinstance(kind, EnumMeta) else origin or kind
     if type(value) not in _JSON_TYPES.get(stored, [stored]):
         raise ValueError(f'"{key}" has the wrong type: {json.dumps(value)[:50]}')
     if kind in _LARGEST and not abs(value) <= _LARGEST[kind]:
         raise ValueError(f'"{key}" must be a finite number, up to {_LARGEST[kind]:.3g}')
     if stored in (tuple, list):
         return stored(_read_item(parts[0], each, key, n) for n, each in enumerate(value, start=1))
-    if not is_dataclass(kind):
+    if not is_record:
         return DType.parse(value) if kind is DType else kind(value)
     wanted = (name for name in _hints(kind) if name in value or (kind, name) not in _OPTIONAL)
     fields = {name: _read(_hints(kind)[name], value.get(name), name) for name in wanted}

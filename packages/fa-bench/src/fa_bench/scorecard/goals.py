@@ -69,12 +69,8 @@ class Goal:
     speedup: Speedup
     figure: str
     bound: float
-    read: Callable[[Speedup, Runs], float] = Speedup.mean
+    read: Callable[[Speedup, Runs], float] = Speedup.mean  # raises `NotMeasured`
     at_most: bool = False
-
-    def measure(self, runs: Runs) -> float:
-        """Raises `NotMeasured`."""
-        return self.read(self.speedup, runs)
 
     def is_met_by(self, value: float) -> bool:
         return value <= self.bound if self.at_most else value >= self.bound

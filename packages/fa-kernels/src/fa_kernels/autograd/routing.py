@@ -131,13 +131,11 @@ def _forward(tensors: Tensors, options: Options) -> Any:
 
 
 def _forward_by_operator(tensors: Tensors, options: Options) -> Any:
+    call = _sequence_first(tensors, options)
     if options.kv_cache:
-        arguments = operators.KV_CACHE.flatten(*_sequence_first(tensors, options))
-        out, lse = operators.attention_with_kvcache(*arguments)
+        out, lse = operators.attention_with_kvcache(*operators.KV_CACHE.flatten(*call))
     else:
-        out, lse = operators.attention(
-            *operators.ATTENTION.flatten(*_sequence_first(tensors, options))
-        )
+        out, lse = operators.attention(*operators.ATTENTION.flatten(*call))
     out = out.transpose(1, 2) if options.out_heads_first else out
     if options.out_like_q:  # a compiler folds this copy into whatever reads it
         out = dense_like(out, tensors["q"])

@@ -114,9 +114,8 @@ def _on_matrix(name: str) -> Callable[..., Any]:
     return lambda mask, *args: getattr(mask.matrix(), name)(*_as_tensors(args))
 
 
-for _name in ("getitem", "neg", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv"):
-    setattr(Mask, f"__{_name}__", _on_matrix(f"__{_name}__"))
-for _name in ("radd", "rsub", "rmul"):
+_ARITHMETIC = ("neg", "add", "sub", "mul", "truediv", "radd", "rsub", "rmul")
+for _name in ("getitem", "eq", "ne", "lt", "le", "gt", "ge", *_ARITHMETIC):
     setattr(Mask, f"__{_name}__", _on_matrix(f"__{_name}__"))
 
 
