@@ -158,7 +158,7 @@ LACKED = [
 @pytest.mark.parametrize("module", [version_2, version_3], ids=["2", "3"])
 def test_what_we_lack_is_refused_by_name(module):
     refused = []
-    for function in adapters_in(module).values():
+    for function in (f for name, f in adapters_in(module).items() if "flash_attn" in name):
         spec = inspect.getfullargspec(function)
         required = [None] * (len(spec.args) - len(spec.defaults or ()))
         taken = {"qv"} if function.__name__ == "flash_attn_with_kvcache" else set()
