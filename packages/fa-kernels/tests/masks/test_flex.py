@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -174,12 +175,13 @@ def tempered(table, slopes):
 def bucketed(table, slopes):
     """T5's. It is too long to unroll, and flat far from the diagonal."""
 
-    def score_mod(s, b, h, i, j):
+    @torch.no_grad()
+    def bucket(i, j):
         distance = (j - i).abs()
         far = (4 + (torch.log(distance / 4) / math.log(5.1) * 4).long()).clamp(max=7)
-        return s + slopes[h] * table[h, (j > i) * 8 + torch.where(distance < 4, distance, far)]
+        return (j > i) * 8 + torch.where(distance < 4, distance, far)
 
-    return score_mod
+    return lambda s, b, h, i, j: s + slopes[h] * table[h, bucket(i, j)]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +194,27 @@ def test_captured_tensors_get_gradients(check, make, d):
         *check.qkv(2, 2, 140, 170, d),
         check.randn(2, 17),
         check.randn(2),
+    )
+
+
+@pytest.mark.parametrize("target", ["sm_90a", GPU], indirect=True)
+def test_the_rarer_operations_and_their_derivatives(check):
+    def make(table):
+        def score_mod(s, b, h, i, j):
+            x, y = s.tanh() * 0.9, table[..., j % 5]
+            activations = F.leaky_relu(s, 0.2) + F.elu(s) - F.softsign(s) - F.mish(s)
+            angles = x.asin() * y + x.acos() + x.sinh() - x.cosh() + F.hardtanh(y * s.detach())
+            pairs = torch.logaddexp(s, y) + torch.hypot(x, y) + torch.lerp(x, y, 0.3)
+            lowest = torch.maximum(x, (i - 20).to(s.dtype).log()).nan_to_num(nan=-2.0) * s
+            return (activations + angles - pairs + torch.addcmul(lowest, x, y.frac())) / 2
+
+        return score_mod
+
+    check(
+        lambda q, k, v, table: flex(q, k, v, make(table)),
+        lambda q, k, v, table: expected(check, q, k, v, make(table)),
+        *check.qkv(1, 1, 60, 70),
+        check.randn(5),
     )
 
 
@@ -311,6 +334,11 @@ def test_a_graph_sees_what_its_tensors_hold_at_each_replay():
 TABLE = torch.ones(4, 4)
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
 @pytest.mark.parametrize(
     ("score_mod", "error", "message"),
     [
@@ -326,6 +354,8 @@ TABLE = torch.ones(4, 4)
         (lambda s, b, h, i, j: s + TABLE[:0, 0][i], IndexError, "empty tensor"),
         (lambda s, b, h, i, j: s + TABLE.to("meta")[i, j], ValueError, "is on meta"),
         (lambda s, b, h, i, j: sum(TABLE[n % 4][i] for n in range(9)), ValueError, "8 tensors"),
+        (lambda s, b, h, i, j: StraightThrough.apply(s), NotImplementedError, "autograd.Function"),
+        (lambda s, b, h, i, j: s + torch.as_tensor(i), NotImplementedError, "as_tensor"),
         (lambda s, b, h, i, j: None, TypeError, "must return a number"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fa_kernels.programs.derivative import ONE, ZERO, derivative
@@ -13,6 +14,7 @@ from fa_kernels.programs.unrolling import (
     ALL_COLUMNS,
     columns_per_trip,
     is_inlined,
+    is_long_operation,
     is_short_when_flat,
 )
 
@@ -113,15 +115,15 @@ def write_program(program: Program, *, backward: bool = False) -> str:
     lines = [f"static constexpr {name} = {str(x).lower()};" for name, x in constants.items()]
 
     if score is not None:
-        body = _Body(program, score_matrix, parts.scaled)
+        body = _Body(program, score_matrix, parts.scaled, is_inlined(score))
         body.lines.append(f"return {{{body.name(parts.core)}, {body.name(slope)}}};")
-        lines += body.function("Logit score", ", float score, u16 entry", is_inlined(score))
+        lines += body.function("Logit score", ", float score, u16 entry")
     if flat is not None:
         body = _Body(program, None)
         body.lines.append(f"return {body.name(flat)};")
         lines += body.function("bool is_flat", ", int last")
     if partials:
-        body = _Body(program, score_matrix, parts.scaled)
+        body = _Body(program, score_matrix, parts.scaled, is_inlined(score))
         for i, (load, by) in enumerate(partials.items()):
             # The derivative may be NaN where a score is hidden.
             term = "d_logit" if by is ONE else f"d_logit == 0 ? 0 : d_logit * {body.name(by)}"
@@ -129,12 +131,12 @@ def write_program(program: Program, *, backward: bool = False) -> str:
         parameters = ", float score, u16 entry, float d_logit, Sum* sums"
         lines += [
             "template <class Sum>",
-            *body.function("void learn", parameters, is_inlined(score)),
+            *body.function("void learn", parameters),
         ]
     if mask is not None:
-        body = _Body(program, mask_matrix)
+        body = _Body(program, mask_matrix, inlined=is_inlined(mask))
         body.lines.append(f"return {body.name(mask)};")
-        lines += body.function("bool shows", ", u16 entry", is_inlined(mask))
+        lines += body.function("bool shows", ", u16 entry")
     for name, matrix in (("score_matrix", score_matrix), ("mask_matrix", mask_matrix)):
         if matrix is not None:
             body = _Body(program, None)
@@ -184,13 +186,16 @@ def _literal(node: Node) -> str:
 class _Body:
     """A function's statements, one for each node."""
 
-    def __init__(self, program: Program, matrix: Node | None, score: Node = SCORE) -> None:
+    def __init__(
+        self, program: Program, matrix: Node | None, score: Node = SCORE, inlined: bool = True
+    ) -> None:
+        self._inlined = inlined
         self._program, self._matrix, self._words = program, matrix, words_of(program)
         self._names: dict[Node, str] = {SCORE: "", score: "score", LAST: "last"}
         self.lines = ["const i64* words = problem.program_words;"]
 
-    def function(self, head: str, parameters: str, inlined: bool = True) -> list[str]:
-        kind = "FA_DEVICE" if inlined else "FA_NOT_INLINED"
+    def function(self, head: str, parameters: str) -> list[str]:
+        kind = "FA_DEVICE" if self._inlined else "FA_NOT_INLINED"
         signature = f"static {kind} {head}(const Problem& problem, Position at{parameters}) {{"
         return ["", signature, *(f"  {line}" for line in self.lines), "}"]
 
@@ -242,21 +247,27 @@ class _Body:
         if node.op == "load":
             return self._load(node)
         args = [self._names[arg] for arg in node.args]
+
+        def call(function: str) -> str:
+            if not self._inlined and is_long_operation(node):
+                function = f"outlined<{function}>"
+            return f"{function}({', '.join(args)})"
+
         if node.dtype not in ("float", "bool"):
-            return f"({_STORED[node.dtype]})({_integer(node, args)})"
+            return f"({_STORED[node.dtype]})({_integer(node, args, call)})"
         if node.op in _INFIX:
             return f" {_INFIX[node.op]} ".join(args)
+        if node.op in ("minimum", "maximum") and node.dtype == "float":  # either may be NaN
+            return f"{args[1]} != {args[1]} ? {args[1]} : {_FORMS[node.op].format(*args)}"
         if node.op == "abs":
             return f"ptx::abs({args[0]})"
         if "score" in node.inputs and node.op in _FAST_FORMS:
             is_by_constant = node.op == "divide" and node.args[1].op == "constant"
             return ("{0} * (1 / {1})" if is_by_constant else _FAST_FORMS[node.op]).format(*args)
-        return (
-            _FORMS[node.op].format(*args) if node.op in _FORMS else f"{node.op}f({', '.join(args)})"
-        )
+        return _FORMS[node.op].format(*args) if node.op in _FORMS else call(f"{node.op}f")
 
 
-def _integer(node: Node, args: list[str]) -> str:
+def _integer(node: Node, args: list[str], call: Callable[[str], str]) -> str:
     op, wide = node.op, "u64" if node.wraps else _cpp_type(node, *node.args)
     if op in _INFIX:
         return f"{wide}({args[0]}) {_INFIX[op]} {wide}({args[1]})"
@@ -267,5 +278,5 @@ def _integer(node: Node, args: list[str]) -> str:
         if a.bounds[0] >= 0 and b.bounds[0] > 0:  # with a constant divisor, a shift or a product
             unsigned = "u32" if signed == "int" else "u64"
             return f"{unsigned}({args[0]}) {_DIVISIONS[op]} {unsigned}({args[1]})"
-        return f"{op}<{'i64' if wide == 'i64' else signed}>({args[0]}, {args[1]})"
-    return _FORMS[op].format(*args) if op in _FORMS else f"{op}({', '.join(args)})"
+        return call(f"{op}<{'i64' if wide == 'i64' else signed}>")
+    return _FORMS[op].format(*args) if op in _FORMS else call(op)

@@ -128,10 +128,46 @@ def _softplus(input: Node, beta: float = 1, threshold: float = 20) -> Node:
     return where(scaled > threshold, input, call("log1p", call("exp", scaled)) / beta)
 
 
+def _log_add_exp(input: Operand, other: Operand) -> Node:
+    a, b = cast(input, "float"), cast(other, "float")
+    gap = where(apply("eq", a, b), 0.0, _abs(a - b))  # both may be infinite
+    return apply("maximum", a, b) + call("log1p", call("exp", -gap))
+
+
+def _nan_to_num(
+    input: Node, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Node:
+    if not _is_float(input):
+        return input
+    result = where(apply("ne", input, input), nan or 0.0, input)
+    for sign, given in ((1, posinf), (-1, neginf)):
+        replacement = sign * _LARGEST_FLOAT if given is None else given
+        result = where(apply("eq", input, sign * math.inf), replacement, result)
+    return result
+
+
+def _elu(input: Node, alpha: float = 1.0, inplace: bool = False) -> Node:
+    return where(input > 0, input, alpha * call("expm1", input))
+
+
+def _leaky_relu(input: Node, negative_slope: float = 0.01, inplace: bool = False) -> Node:
+    return where(input > 0, input, input * negative_slope)
+
+
+def _hardtanh(input: Node, min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Node:
+    return where(input > min_val, where(input < max_val, input, max_val), min_val)
+
+
+def _other_side(x: Node) -> Node:
+    """Of a right triangle whose longest side is 1."""
+    return call("sqrt", (1 - x) * (1 + x))
+
+
 def _round(function: str, input: Node) -> Node:
     return call(function, input) if _is_float(input) else input
 
 
+_LARGEST_FLOAT = 3.4028234663852886e38
 _CASTS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"}
 _CASTS |= {"long": "int64", "int": "int32", "short": "int16", "byte": "uint8", "bool": "bool"}
 
@@ -167,6 +203,21 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "gelu": _gelu,
     "softplus": _softplus,
     "log_sigmoid": lambda input: -_softplus(-input),
+    "leaky_relu": _leaky_relu,
+    "elu": _elu,
+    "hardtanh": _hardtanh,
+    "softsign": lambda input: input / (1 + _abs(input)),
+    "mish": lambda input, inplace=False: input * call("tanh", _softplus(input)),
+    "sinh": lambda input: (call("expm1", input) - call("expm1", -input)) * 0.5,
+    "cosh": lambda input: (call("exp", input) + call("exp", -input)) * 0.5,
+    "asin": lambda input: call("atan2", input, _other_side(input)),
+    "acos": lambda input: call("atan2", _other_side(input), input),
+    "hypot": lambda input, other: call("sqrt", input * input + other * other),
+    "logaddexp": _log_add_exp,
+    "lerp": lambda input, end, weight: input + (end - input) * weight,
+    "addcmul": lambda input, tensor1, tensor2, value=1: input + tensor1 * tensor2 * value,
+    "frac": lambda input: input - _round("trunc", input),
+    "nan_to_num": _nan_to_num,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda input, max: _clamp(input, max=max),
@@ -179,6 +230,8 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "type_as": lambda input, other: cast(input, other.dtype),
     "detach": lambda input: call("detach", input) if _is_float(input) else input,
     "clone": lambda input: input,
+    "squeeze": lambda input, dim=0: input,
+    "unsqueeze": lambda input, dim: input,
     "full_like": _full_like,
     "zeros_like": functools.partial(_full_like, fill_value=0),
     "ones_like": functools.partial(_full_like, fill_value=1),
@@ -190,4 +243,5 @@ _ALIASES = {"min": "minimum", "max": "maximum", "clip": "clamp", "true_divide": 
 _ALIASES |= {"multiply": "mul", "subtract": "sub", "divide": "div", "negative": "neg"}
 _ALIASES |= {"absolute": "abs", "greater": "gt", "less": "lt", "not_equal": "ne"}
 _ALIASES |= {"greater_equal": "ge", "less_equal": "le", "contiguous": "clone", "pos": "clone"}
+_ALIASES |= {"sgn": "sign", "special_expit": "sigmoid", "special_erf": "erf", "arctan": "atan"}
 OPERATIONS |= {alias: OPERATIONS[name] for alias, name in _ALIASES.items()}

@@ -92,10 +92,13 @@ class _Tape:
         self.steps: list[Any] = []
         self.tensors: list[Tensor] = []
         self.tensor_steps: list[int] = []
+        self.needs_grad_mode = False
 
     def run(self, score_mod: Mod | None, mask_mod: Mod | None) -> tuple[Any, Any]:
         indices = Value(self, 1), Value(self, 2), Value(self, 3), Value(self, 4)
+        self.needs_grad_mode = torch.is_grad_enabled()
         score = None if score_mod is None else self.result(score_mod(Value(self, 0), *indices))
+        self.needs_grad_mode = False
         return score, None if mask_mod is None else self.result(mask_mod(*indices))
 
     def result(self, value: Any) -> Any:
@@ -105,7 +108,20 @@ class _Tape:
 
     def add(self, name: str, operands: tuple[Any, ...], keywords: tuple[Any, ...] = ()) -> "Value":
         self.steps.append((name, operands, keywords))
+        if self.needs_grad_mode and not torch.is_grad_enabled() and self.last_has_gradient():
+            raise cannot_compile("an autograd.Function or no_grad() (use detach())")
         return Value(self, _INPUTS + len(self.steps) - 1)
+
+    def last_has_gradient(self) -> bool:
+        """Whether the last step depends on the score, or on a tensor that requires a gradient."""
+        has = [True] + [False] * (_INPUTS - 1)
+        for name, operands, keywords in self.steps:
+            if name == "tensor":
+                has.append(operands[1])
+            else:
+                given = [*operands, *[x for _, x in keywords]]
+                has.append(name != "detach" and any(has[x] for x in given if type(x) is int))
+        return has[-1]
 
     def record(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Value":
         if name not in OPERATIONS:
@@ -123,6 +139,8 @@ class _Tape:
             operands, axes = [self.capture(source)], tuple(source.shape)
         else:
             operands, axes = [source.step], source.shape
+        if any(x is Ellipsis for x in indices) and len(indices) == len(axes) + 1:
+            indices = tuple([x for x in indices if x is not Ellipsis])  # it stands for no axis
         value = self.add("index", tuple(operands + [self.operand(x) for x in indices]))
         value.shape = axes[len(indices) :]
         return value
@@ -186,6 +204,11 @@ class Value:
         if not self.shape:
             raise cannot_compile("a loop over a single number")
         return iter([self[i] for i in range(self.shape[0])])
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise cannot_compile("len(), torch.tensor() or torch.as_tensor() of a single number")
+        return self.shape[0]
 
     def __bool__(self) -> NoReturn:
         raise cannot_compile("Python's if, and, or, not, min or max (use torch.where, &, | or ~)")

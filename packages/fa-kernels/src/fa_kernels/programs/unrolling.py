@@ -27,6 +27,10 @@ def is_inlined(root: Node | None) -> bool:
     return _total(root) <= MAX_INLINED
 
 
+def is_long_operation(node: Node) -> bool:
+    return _instructions(node) >= 30
+
+
 def is_short_when_flat(root: Node) -> bool:
     """A flat fragment is always unrolled, and only what depends on the score is then repeated."""
     return sum(_cost(n) for n in nodes_of(root) if "score" in n.inputs) <= MAX_UNROLLED

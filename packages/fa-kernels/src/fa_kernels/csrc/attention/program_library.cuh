@@ -9,6 +9,12 @@
 
 namespace fa {
 
+// A long program shares one copy of each long function.
+template <auto kFunction, class... Operands>
+FA_NOT_INLINED auto outlined(Operands... operands) {
+  return kFunction(operands...);
+}
+
 // Positions past a sequence's end are evaluated too, so dividing by 0 must not trap. It gives 0.
 template <class T>
 FA_DEVICE T trunc_divide(T a, T b) {
