@@ -32,7 +32,7 @@ _hopper_decode = partial(
 )
 _wide = partial(_hopper, B_r=64, B_c=64, overlap_items=False)
 _wide_decode = partial(_wide, tma_store=False, l2_hints=True)
-_hopper_latent = partial(_wide_decode, multicast=True, prefetch_blocks=1)
+_hopper_latent = partial(_wide_decode, q_in_registers=True, multicast=True, prefetch_blocks=1)
 
 # The winners of `fa-bench tune` on an H100. Masked calls add l2_hints.
 _HOPPER: ConfigTable = {

@@ -16,6 +16,7 @@ CONTROL_BYTES = 1024  # barriers and the work queue
 FACTOR_BYTES = 1024  # what a wide head's leader sends with each block's weights
 MAX_STAGES = 8
 # By B_r: the registers that a consumer thread can spend on fragments.
+LATENT_Q_COLUMNS = 384  # how much of a latent query q_in_registers holds
 FRAGMENT_REGISTER_BUDGET = {64: 240, 128: 208, 192: 136, 256: 88}
 FP8_CACHE_REGISTER_BUDGET = {64: 224, 128: 184}  # beside the warpgroup that widens the cache
 WIDENED_STAGES = 2
@@ -72,12 +73,15 @@ class HopperForwardKernelConfig(KernelConfig):
         """A stage is half a tile of K and of V, which with a latent cache make one of K."""
         tiles = (self.B_r + self.stages * self.B_c) * self.d_head
         staging = self.halves * self.B_r * PANEL_COLUMNS if self.tma_store else 0
-        elements = tiles + self.B_r * self.B_c + staging
+        elements = tiles + self.B_r * round_up(self.B_c, PANEL_COLUMNS) + staging
         return self.dtype.size_bytes * elements + FACTOR_BYTES + CONTROL_BYTES
 
     def fragment_registers(self, traits: Traits = DENSE) -> int:
         """Registers of a consumer thread that hold O, the scores, the probabilities and Q."""
         width = traits.width or self.d_head
+        if self.is_latent and self.q_in_registers:  # the leader's
+            out = 2 * HALF_WIDTH - LATENT_Q_COLUMNS
+            return (out + self.B_c) // 2 + (self.B_c + LATENT_Q_COLUMNS) // 4
         out = min(traits.d_value or width, HALF_WIDTH)
         sums = out + SUM_COLUMNS * (self.dtype is DType.FP8) + self.B_c
         operands = self.B_c + width * self.q_in_registers
@@ -137,8 +141,14 @@ class HopperForwardKernelConfig(KernelConfig):
             yield f"stages must be from 1 to {MAX_STAGES}, not {self.stages}"
         if self.halves > 1 and self.stages % 2:
             yield f"stages must be even with a wide head, not {self.stages}"
-        if self.halves > 1 and (self.overlap_items or self.q_in_registers or self.double_q):
-            yield "a wide head has no overlap_items, q_in_registers or double_q"
+        if self.halves > 1 and (self.overlap_items or self.double_q):
+            yield "a wide head has no overlap_items or double_q"
+        if (
+            self.halves > 1
+            and self.q_in_registers
+            and not (self.is_latent and self.B_c == self.B_r)
+        ):
+            yield "with a wide head, q_in_registers needs a latent cache and a B_c of 64"
         if self.prefetch_blocks < 0:
             yield f"prefetch_blocks must not be negative, but it is {self.prefetch_blocks}"
         if self.ping_pong and self.halves * self.B_r < 2 * WARPGROUP_ROWS:

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fa_kernels
-from fa_configs import DType
+from fa_configs import DType, Workload
 from fa_configs.defaults import default_backward_config, default_config
-from fa_kernels import reference
+from fa_configs.identity import find_symbol
+from fa_kernels import reference, tools
 from fa_kernels.integrations.flash_attn import version_3
 from fa_kernels.planning import backward, cuts
 from fa_kernels.planning.dispatch import forget_plans
@@ -114,6 +115,27 @@ def test_latent_decoding(fa, heads, queries, lengths, page_size, num_splits):
     q, keys, cache, tables = latent_call(fa, heads, queries, lengths, page_size)
     result = fa.cached(q, cache, cache[..., :512], causal=True, num_splits=num_splits, **tables)
     check_latent(fa, result, q, keys, causal=True)
+
+
+@pytest.mark.parametrize("changes", [{"q_in_registers": False}, {"ping_pong": False}], ids=str)
+def test_other_latent_configs(fa_hopper, changes):
+    """The last block of the walk moves the maximum, and so both consumers rescale."""
+    q, keys, cache, tables = latent_call(fa_hopper, 24, 3, [200, 70])
+    for rows in (*keys, *cache):
+        rows[:60] *= 16
+    config = replace(default_config("sm_90a", DType.BF16, 576), multicast=False, **changes)
+    result = fa_kernels.flash_attn_with_kvcache(
+        q, cache, cache[..., :512], causal=True, config=config, return_softmax_lse=True, **tables
+    )
+    check_latent(fa_hopper, result, q, keys, causal=True)
+
+
+@pytest.mark.parametrize(("heads", "shares_keys"), [(16, False), (128, True)])
+def test_only_tiles_that_share_their_keys_prefetch_them(heads, shares_keys):
+    step = Workload.decoding(128, 4096, 576, heads=heads, kv_heads=1, d_value=512)
+    kernels = (find_symbol(s.symbol) for s in tools.plan(step, tools.Target("sm_90a", "", 132)))
+    (config,) = {kernel.config for kernel in kernels if kernel}
+    assert config.multicast == bool(config.prefetch_blocks) == shares_keys
 
 
 def test_even_latent_sequences_are_not_split(fa_hopper):

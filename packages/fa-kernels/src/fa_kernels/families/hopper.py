@@ -48,9 +48,15 @@ class Hopper(Family):
     dq_vector = 4
 
     def trim(self, config: KernelConfig, call: Call, traits: Traits) -> KernelConfig:
-        """Unused, the code for multicast still costs a microsecond a launch."""
+        """Unused, the code for multicast still costs a microsecond a launch.
+
+        A latent tile that reads its keys alone waits for memory, which prefetching only slows down.
+        """
         assert isinstance(config, HopperForwardKernelConfig)
-        return config if _may_share_keys(call, traits) else replace(config, multicast=False)
+        if _may_share_keys(call, traits):
+            return config
+        prefetch_blocks = 0 if call.is_latent else config.prefetch_blocks
+        return replace(config, multicast=False, prefetch_blocks=prefetch_blocks)
 
     def tile_costs(self, kernel: KernelIdentity) -> dict[int, float]:
         """A low tile is little faster: too few other consumers multiply during its softmax."""

@@ -13,6 +13,7 @@ namespace fa::sm90 {
 
 FA_DEVICE u32 without_rank(u32 shared_address) { return shared_address % (1 << 24); }
 
+// It serves rings of up to kStages slots.
 template <int kStages>
 class Cluster {
   // A word for the ticket, then barriers: the ticket's "full", and "room" for it and each stage.
@@ -30,8 +31,9 @@ class Cluster {
   }
 
   // Fills the ring's next slot in both CTAs, once it is free in both. The sender calls send(tile).
-  template <class Tile, class Send>
-  FA_DEVICE void fill(int sender, Ring<Tile, kStages>& ring, Send send) {
+  template <class Tile, int kRingStages, class Send>
+  FA_DEVICE void fill(int sender, Ring<Tile, kRingStages>& ring, Send send) {
+    static_assert(kRingStages <= kStages);
     const Tile tile = ring.acquire_empty();
     if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(ring.full_barrier(), Tile::kBytes);
     if (may_send(sender, stage_room(ring.stage()), room_laps_ >> ring.stage() & 1)) send(tile);
@@ -39,8 +41,9 @@ class Cluster {
     ring.advance();
   }
 
-  template <class Tile>
-  FA_DEVICE void load_tile(int sender, const RowMap& map, Ring<Tile, kStages>& ring, RowRun rows) {
+  template <class Tile, int kRingStages>
+  FA_DEVICE void load_tile(int sender, const RowMap& map, Ring<Tile, kRingStages>& ring,
+                           RowRun rows) {
     fill(sender, ring, [&](Tile tile) {
       if (ptx::elect_one()) map.multicast<Tile::kRows>(tile, 0, rows, ring.full_barrier());
     });

@@ -12,6 +12,20 @@ constexpr int kWarpgroupWarps = 4;
 constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
 constexpr int kWarpgroupRows = kWarpgroupWarps * kFragmentRows;
 
+// The next products may use `registers`, as they are now.
+template <class... Registers>
+FA_DEVICE void begin_products(Registers&... registers) {
+  (ptx::pin(registers), ...);
+  ptx::wgmma_fence();
+}
+
+// Waits for all groups of products but the kLater newest, and so gets `registers` back.
+template <int kLater, class... Registers>
+FA_DEVICE void await_products(Registers&... registers) {
+  ptx::wgmma_wait<kLater>();
+  (ptx::pin(registers), ...);
+}
+
 // A descriptor for the part of a swizzled tile that starts `offset` bytes in. Its fields count
 // 16-byte units, and shared addresses are too small to overflow the first.
 template <class Tile>
@@ -64,13 +78,25 @@ FA_DEVICE void multiply(Accumulator<kN>& d, const Operand<Element, kK>& a,
   }
 }
 
-// The same in two instructions. ptxas refuses one of 256 columns in a CTA of four warpgroups.
-template <class Element, int kK>
-FA_DEVICE void multiply_in_halves(Accumulator<256>& d, const Operand<Element, kK>& a,
-                                  SharedTile<Element, kK, 256> b, bool accumulate) {
+// The same for the first 64 rows of a shared tile.
+template <class Element, int kM, int kN, int kK>
+FA_DEVICE void multiply(Accumulator<kN>& d, SharedTile<Element, kM, kK> a,
+                        SharedTile<Element, kK, kN> b, bool accumulate) {
+  FA_UNROLL for (int slice = 0; slice < kK / kSliceCols; slice++) {
+    ptx::wgmma<Element, false, true>(d.values, column_slice(a, slice), row_slice(b, slice),
+                                     accumulate || slice > 0);
+  }
+}
+
+// Either, in two instructions. One has 256 columns at most, and ptxas refuses that many in a CTA
+// of four warpgroups.
+template <class Left, class Element, int kN, int kK>
+FA_DEVICE void multiply_in_halves(Accumulator<kN>& d, const Left& a, SharedTile<Element, kK, kN> b,
+                                  bool accumulate) {
+  using Half = SharedTile<Element, kK, kN / 2>;
   FA_UNROLL for (int half = 0; half < 2; half++) {
-    multiply(reinterpret_cast<Accumulator<128>*>(&d)[half], a,
-             SharedTile<Element, kK, 128>{b.panel(2 * half)}, accumulate);
+    multiply(reinterpret_cast<Accumulator<kN / 2>*>(&d)[half], a,
+             Half{b.panel(half * Half::kPanels)}, accumulate);
   }
 }
 

@@ -182,9 +182,7 @@ class Consumer {
       out_.scale_rows(owed_factor_);
       owes_rescale_ = false;
     }
-    ptx::pin(out_.values);
-    ptx::pin(weights_.slices);
-    ptx::wgmma_fence();
+    begin_products(out_.values, weights_.slices);
     const bool accumulate = step != (Shared::kFp8 ? this_span_ : steps_.end - 1);
     if constexpr (Traits::fp8_cache && Shared::kValueCols == 256) {
       multiply_in_halves(out_, weights_, values, accumulate);
@@ -197,17 +195,14 @@ class Consumer {
   // kLater counts the products that were issued after the one awaited.
   template <int kLater>
   FA_DEVICE void await_qk(int step) {
-    ptx::wgmma_wait<kLater>();
-    ptx::pin(scores_.values);
+    await_products<kLater>(scores_.values);
     k_ring_.release();
     if (!Config::q_in_registers && step == steps_.begin) q_ring_.release();
   }
 
   template <int kLater>
   FA_DEVICE void await_pv() {
-    ptx::wgmma_wait<kLater>();
-    ptx::pin(out_.values);
-    ptx::pin(weights_.slices);
+    await_products<kLater>(out_.values, weights_.slices);
     v_ring_.release();
   }
 

@@ -35,8 +35,7 @@ struct Kernel {
 
   using Element = typename Config::Element;
   static constexpr int kSumsCols = Shared::kValueCols + kIsFp8<Element> * kSumCols + Config::B_c;
-  static constexpr int kOperandCols =
-      Config::B_c + (Config::q_in_registers ? kHeadWidth<Config, Traits> : 0);
+  static constexpr int kOperandCols = Config::B_c + Shared::kRegisterQCols;
   static constexpr int kFragmentRegisters = kSumsCols / 2 + kOperandCols * sizeof(Element) / 8;
   static_assert(kFragmentRegisters + (kTradesRegisters ? 24 : 16) <= kConsumerRegisters,
                 "fragment registers must fit");
@@ -65,14 +64,27 @@ struct Kernel {
         Relay<Config, Traits>::widen_cache(warp % kWarpgroupWarps);
       }
     } else {
-      if constexpr (kTradesRegisters) ptx::grow_registers<kConsumerRegisters>();
-      Consumer<Config, Traits>(params, warp - kWarpgroupWarps).run();
+      consume(params, warp);
     }
   }
 
  private:
   // The planner decides for each launch, so that lengths never change the kernel.
   static FA_DEVICE bool is_in_cluster() { return Config::multicast && ptx::cluster_size() == 2; }
+
+  // A wide head's leader holds more than its follower.
+  static FA_DEVICE void consume(const Params& params, int warp) {
+    if constexpr (!kIsWide<Config>) {
+      if constexpr (kTradesRegisters) ptx::grow_registers<kConsumerRegisters>();
+      Consumer<Config, Traits>(params, warp - kWarpgroupWarps).run();
+    } else if (warp < 2 * kWarpgroupWarps) {
+      ptx::grow_registers<kConsumerRegisters + 8>();
+      Leader<Config, Traits>(params, warp - kWarpgroupWarps).run();
+    } else {
+      ptx::grow_registers<kConsumerRegisters - 8>();
+      Follower<Config, Traits>(params, warp - 2 * kWarpgroupWarps).run();
+    }
+  }
 
   static FA_DEVICE void produce(const Params& params, int warp) {
     if (is_in_cluster()) {

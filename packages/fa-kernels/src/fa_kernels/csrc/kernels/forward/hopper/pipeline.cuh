@@ -19,6 +19,7 @@ struct Pipeline {
   static constexpr int kConsumers = Config::B_r / kWarpgroupRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kValueCols = kValueWidth<Config, Traits>;
+  static constexpr int kRegisterQCols = Config::q_in_registers ? kHeadWidth<Config, Traits> : 0;
 
   // Each consumer has a Q slot of its own, so neither waits for the other to finish an item.
   using QRing = Ring<SharedTile<Element, kWarpgroupRows, kHeadWidth<Config, Traits>>,

@@ -22,6 +22,8 @@ class Producer {
       !Config::q_in_registers && !Config::double_q && !Config::l2_hints;
   // A block within one page needs no lane for each box. Only a wide head's loads are that urgent.
   static constexpr bool kIsOneBox = kIsWide<Config> && Traits::page_rows == Config::B_c;
+  // See wide_pipeline.cuh.
+  static constexpr int kQColsInValueRing = kIsWide<Config> ? Shared::kRegisterQCols : 0;
   // A producer that gives its registers to the consumers has room for fewer addresses.
   static constexpr int kGatherPasses = Shared::kConsumers == 1 && !Traits::fp8_cache ? 8
                                        : Shared::kConsumers <= 2                     ? 4
@@ -114,6 +116,7 @@ class Producer {
   FA_DEVICE void load_values() {
     auto ring = Shared::v_inbox();
     while (const Work work = queue_.wait_for_front().work) {
+      if constexpr (kQColsInValueRing > 0) load_q(ring, work, 0, 0);
       load_blocks(values(), ring, work);
       queue_.pop();
     }
@@ -138,26 +141,28 @@ class Producer {
     while (const Work work = queue_.wait_for_front().work) {
       FA_UNROLL for (int i = 0; i < kRings; i++) {
         if (i * kWarpgroupRows >= work.rows) break;
-        load_q(rings[i], work, i * kWarpgroupRows);
+        load_q(rings[i], work, i * kWarpgroupRows, kQColsInValueRing);
       }
       then(work);
       queue_.pop();
     }
   }
 
-  FA_DEVICE void load_q(typename Shared::QRing& ring, const Work& work, int offset) const {
+  template <class Ring>
+  FA_DEVICE void load_q(Ring& ring, const Work& work, int offset, int first_col) const {
     const Problem& problem = params_.problem;
     if constexpr (Shared::kGathersQ) {
       if constexpr (kIsWide<Config>) {
-        if (problem.group % kWarpgroupRows == 0) return load_heads(ring, work);
+        if (problem.group % kWarpgroupRows == 0) return load_heads(ring, work, first_col);
       }
-      start_gather<2>(ring, problem.d_head, [&](int round) {
+      start_gather<2>(ring, problem.d_head - first_col, [&](int round) {
         const int row = offset + round * kWarpSize + ptx::lane_index();
         const bool exists = work.first_row + row < work.sequence.seq_q * problem.group;
-        return exists ? work.packed_q<const Element>(problem, row) : nullptr;
+        return exists ? work.packed_q<const Element>(problem, row) + first_col : nullptr;
       });
     } else {
-      const RowRun rows = query_run<Config>(work, offset);
+      RowRun rows = query_run<Config>(work, offset);
+      rows.first_col = first_col;
       using Tile = decltype(ring.slot());
       if (kPrefetchesQ && ptx::elect_one()) params_.q.template prefetch<Tile>(rows);
       load_tile(params_.q, ring, rows);
@@ -166,10 +171,15 @@ class Producer {
 
   // A packed tile that lies within one query is a box after all, whose rows are heads. A wide tile
   // would take long to gather, and its slot is busy to the end of the item before.
-  FA_DEVICE void load_heads(typename Shared::QRing& ring, const Work& work) const {
+  template <class Ring>
+  FA_DEVICE void load_heads(Ring& ring, const Work& work, int first_col) const {
     const int group = params_.problem.group, query = work.sequence.q_start + work.first_row / group;
-    const RowRun heads{work.sequence.batch, query, work.head * group + work.first_row % group,
-                       kWarpgroupRows, evict_hint<Config>(false)};
+    const RowRun heads{work.sequence.batch,
+                       query,
+                       work.head * group + work.first_row % group,
+                       kWarpgroupRows,
+                       evict_hint<Config>(false),
+                       first_col};
     if (ptx::elect_one()) params_.q.template prefetch<decltype(ring.slot())>(heads);
     load_tile(params_.q, ring, heads);
   }
@@ -282,10 +292,6 @@ class Producer {
   FA_DEVICE int keys_shared_with_other_tiles(const Work& work) const {
     const Sequence& sequence = work.sequence;
     const int packed = rows_per_query<Traits>(params_.problem);
-    if constexpr (Traits::pack_gqa && Config::prefetch_blocks > 0) {
-      // A prefetched stream gains from the hint at any length. A cluster's two tiles read as one.
-      return sequence.seq_q * packed > kClusterSize * Config::B_r ? sequence.seq_k : 0;
-    }
     const bool is_bottom = work.first_row + work.rows >= sequence.seq_q * packed;
     if (!is_bottom || params_.problem.group > packed) return sequence.seq_k;
     if constexpr (Traits::pack_gqa)
@@ -325,7 +331,7 @@ class Producer {
   }
 
   const Params& params_;
-  Cluster<Config::stages> cluster_ = Shared::cluster();
+  decltype(Shared::cluster()) cluster_ = Shared::cluster();
   typename Shared::Queue queue_ = Shared::queue();
 };
 
