@@ -88,7 +88,8 @@ def test_missing_ncu(install_ncu):
         ("", "trap exit INT; while :; do :; done", "did not finish"),
     ],
 )
-def test_failures_name_their_cause(install_ncu, log, ending, message):
+def test_failures_name_their_cause(install_ncu, log, ending, message, monkeypatch):
+    monkeypatch.setattr("fa_profile.ncu_driver._SHUTDOWN_S", 0.5)
     install_ncu(log, ending)
     with pytest.raises(NcuError, match=message):
         profile_command(["app"], timeout_s=0.2 if "while" in ending else None)
