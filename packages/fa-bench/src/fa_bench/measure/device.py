@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -119,6 +119,13 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for the process. Only a process's first streams keep a workspace, so with one for each
+    command a call's host time would depend on how many experiments ran before it."""
+    return torch.cuda.Stream()
+
+
 @contextmanager
 def open_gpu(lock_clocks: bool = False) -> Iterator[Gpu]:
     """Everything in the block runs on one side stream.
@@ -129,8 +136,8 @@ def open_gpu(lock_clocks: bool = False) -> Iterator[Gpu]:
         raise CommandError(
             f"this command needs a CUDA GPU, and torch {torch.__version__} sees none"
         )
-    torch.cuda.empty_cache()  # what an earlier command left cached serves only that one's stream
-    with torch.cuda.stream(torch.cuda.Stream()):
+    torch.cuda.empty_cache()  # each command starts as it would in a process of its own
+    with torch.cuda.stream(_side_stream()):
         gpu = Gpu()
         with gpu.monitor.locked_clocks() if lock_clocks else nullcontext():
             yield gpu
