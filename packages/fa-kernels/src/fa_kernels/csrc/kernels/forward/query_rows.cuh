@@ -77,13 +77,14 @@ class QueryRows {
     return summary.inverse_sum;
   }
 
-  template <int kCols>
+  // kIsWhole promises that the head has all of these columns.
+  template <bool kIsWhole = false, int kCols>
   FA_DEVICE void store_output(Accumulator<kCols>& out, PerRow<float> inverse_sum,
                               int first_col = 0) const {
     if (is_partial()) {
       out.scale_rows(inverse_sum);
       store_partial(out, first_col);
-    } else if (problem_.d_value - first_col >= kCols) {
+    } else if (kIsWhole || problem_.d_value - first_col >= kCols) {
       // A constant, so no store needs a test of its own.
       store_rounded(round_output<Element>(out, inverse_sum), first_col, kCols);
     } else {

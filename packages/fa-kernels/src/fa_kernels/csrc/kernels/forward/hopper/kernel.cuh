@@ -72,16 +72,16 @@ struct Kernel {
   // The planner decides for each launch, so that lengths never change the kernel.
   static FA_DEVICE bool is_in_cluster() { return Config::multicast && ptx::cluster_size() == 2; }
 
-  // A wide head's leader holds more than its follower.
   static FA_DEVICE void consume(const Params& params, int warp) {
+    constexpr int kForLeader = Config::q_in_registers ? 8 : 0;  // from a wide head's follower
     if constexpr (!kIsWide<Config>) {
       if constexpr (kTradesRegisters) ptx::grow_registers<kConsumerRegisters>();
       Consumer<Config, Traits>(params, warp - kWarpgroupWarps).run();
     } else if (warp < 2 * kWarpgroupWarps) {
-      ptx::grow_registers<kConsumerRegisters + 8>();
+      ptx::grow_registers<kConsumerRegisters + kForLeader>();
       Leader<Config, Traits>(params, warp - kWarpgroupWarps).run();
     } else {
-      ptx::grow_registers<kConsumerRegisters - 8>();
+      ptx::grow_registers<kConsumerRegisters - kForLeader>();
       Follower<Config, Traits>(params, warp - 2 * kWarpgroupWarps).run();
     }
   }

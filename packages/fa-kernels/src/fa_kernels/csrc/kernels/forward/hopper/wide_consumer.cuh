@@ -84,7 +84,7 @@ class OutputPart {
             .store(params_.o, query_run<Config>(work, first_row()),
                    round_output<Element>(out, inverse_sum), first_col);
       } else {
-        rows_of(work).store_output(out, inverse_sum, first_col);
+        rows_of(work).template store_output<kIsLatent<Config>>(out, inverse_sum, first_col);
       }
     }
     if constexpr (Config::q_in_registers) out_.clear();  // or it would keep its registers meanwhile
