@@ -54,6 +54,7 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
     k_stages: int = 1  # tiles of K in shared memory
     fused_convert: bool = False  # a tile's last key block finishes its sums and writes dQ
     late_dq: bool = False  # a step's dQ is multiplied during the next step
+    dq_kernel: bool = False  # dS goes to global memory, and a second kernel makes dQ of it
 
     @property
     def threads(self) -> int:
@@ -81,6 +82,16 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
             yield "fused_convert with d_head 256 or 512 needs bulk_dq off"
         if self.late_dq and self.d_head > 128:
             yield "late_dq needs d_head 64 or 128"
+        if self.dq_kernel:
+            yield from self._broken_dq_kernel_rules(traits)
+
+    def _broken_dq_kernel_rules(self, traits: Traits) -> Iterator[str]:
+        if self.d_head not in (192, 256) or self.stages > 2:
+            yield "dq_kernel needs d_head 192 or 256, and at most 2 stages"
+        if self.bulk_dq or not (self.late_clear and self.fused_convert):
+            yield "dq_kernel needs late_clear and fused_convert on, and bulk_dq off"
+        if traits.varlen or traits.block_list:
+            yield "dq_kernel takes neither a ragged batch nor a mask that lists its blocks"
 
 
 @dataclass(frozen=True)

@@ -118,11 +118,13 @@ _BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
     ],
     192: [
+        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False, dq_kernel=True),
         partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
         partial(_portable_backward, B_r=64, B_c=64),
         partial(_portable_backward, B_r=32, B_c=64, stages=1),
     ],
     256: [
+        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False, dq_kernel=True),
         partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
         partial(_portable_backward, B_r=64, B_c=64),
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
@@ -223,12 +225,13 @@ def default_configs() -> list[KernelConfig]:
 
 
 def default_backward_config(
-    arch: str, dtype: DType, d_head: int, family: str | None = None
+    arch: str, dtype: DType, d_head: int, family: str | None = None, traits: Traits = DENSE
 ) -> BackwardKernelConfig:
     """The backward config for a head size; with `family`, the one of that family."""
     width = head_tile(d_head)
+    layout = Traits(varlen=traits.varlen, block_list=traits.block_list, program=traits.program)
     for make in _BACKWARD[width]:
         config = make(dtype, width)
-        if family in (None, config.FAMILY) and config.is_valid(arch):
+        if family in (None, config.FAMILY) and config.is_valid(arch, layout):
             return config
     raise ValueError(f"{arch} has no {family} backward kernel")

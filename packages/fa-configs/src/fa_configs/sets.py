@@ -136,6 +136,8 @@ def get_backward_search_configs() -> list[BackwardKernelConfig]:
 def _backward_candidates() -> Iterator[BackwardKernelConfig]:
     for dtype, d_head in product(SIXTEEN_BIT, HEAD_TILES):
         hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
+        yield hopper
+        hopper = replace(hopper, dq_kernel=False)
         for stages, k_stages, bulk_dq in product((2, 3), (1, 2), _OFF_ON):
             yield replace(hopper, stages=stages, k_stages=k_stages, bulk_dq=bulk_dq)
         for late_clear, fused_convert, late_dq in product(_OFF_ON, repeat=3):

@@ -46,8 +46,8 @@ def check_config(fa, config):
 HOPPER_CONFIGS = [
     flipped(64, "late_clear", "late_dq"),
     flipped(128, "bulk_dq"),
-    flipped(192, "bulk_dq"),
-    flipped(256, "bulk_dq", "late_clear", "fused_convert"),
+    flipped(192, "bulk_dq", "dq_kernel"),
+    flipped(256, "bulk_dq", "late_clear", "fused_convert", "dq_kernel"),
     default("sm_90a", 128, k_stages=1, late_clear=False, fused_convert=False),
     default("sm_90a", 128, stages=1),
     default("sm_90a", 128, stages=3, k_stages=1, fused_convert=False, late_dq=False),
@@ -78,7 +78,8 @@ def test_deterministic_sums_do_not_depend_on_the_order_of_blocks(arch, d):
         sums = set()
         for seed, sm_count in enumerate((1, 2, 5)):
             with fa_kernels.emulate(arch, sm_count=sm_count, seed=seed):
-                results = run_backward(*tensors, deterministic=deterministic)
+                config = default(arch, d, dq_kernel=False) if d == 256 else None
+                results = run_backward(*tensors, config, deterministic=deterministic)
             sums.add(results["dq_sums"].numpy().tobytes())
         return len(sums)
 

@@ -11,11 +11,12 @@ from fa_kernels.planning import backward, cuts, dispatch
 
 
 @contextlib.contextmanager
-def cut_into(head_parts, query_parts):
+def cut_into(head_parts, query_parts, tail_stacks=0):
+    def choose(work):
+        return cuts.make_cut(work, head_parts, query_parts)._replace(tail_stacks=tail_stacks)
+
     dispatch.forget_plans()
-    with mock.patch.object(
-        backward, "choose_cut", lambda work: cuts.make_cut(work, head_parts, query_parts)
-    ):
+    with mock.patch.object(backward, "choose_cut", choose):
         yield
     dispatch.forget_plans()
 
@@ -29,6 +30,18 @@ def test_dense(fa, parts):
         fa.check_gradients(*fa.qkv(400, 270, batch=2))
         fa.check_gradients(*fa.qkv(400, 300), causal=True)  # the first queries see no key
         fa.check_gradients(*fa.qkv(270, 700), window_size=(100, 9))  # nor are the first keys seen
+
+
+@pytest.mark.parametrize("tail_stacks", [1, 3])
+def test_only_a_tail_is_cut(fa, tail_stacks):
+    with cut_into(2, 2, tail_stacks):
+        fa.check_gradients(*fa.qkv(400, 270, batch=2))
+
+
+def test_a_part_empty_last_wave_gets_a_tail():
+    flux = work(24, 1, 4608, 4608)._replace(may_have_tail=True)  # 6.5 waves
+    assert cuts.choose_cut(flux).tail_stacks == 2
+    assert cuts.choose_cut(flux._replace(stacks=22)).parts == 1
 
 
 @CUTS
@@ -83,5 +96,5 @@ def test_a_full_gpu_is_not_cut(causal):
     "shape", [(1, 8, 8192, 8192, True), (8, 4, 512, 512, True), (12, 1, 32768, 512, False)]
 )
 def test_too_few_key_blocks_are_cut_until_most_sms_have_work(shape):
-    head_parts, query_parts, _ = cuts.choose_cut(uncut := work(*shape))
-    assert uncut.stacks * uncut.key_blocks * head_parts * query_parts >= 120
+    cut = cuts.choose_cut(uncut := work(*shape))
+    assert uncut.stacks * uncut.key_blocks * cut.parts >= 120

@@ -96,6 +96,10 @@ class Family(ABC):
     def bind_backward(self, call: Call, source: KernelSource, config: KernelConfig) -> BoundKernel:
         """The main kernel of the backward pass."""
 
+    def bind_dq(self, call: Call, config: KernelConfig, traits: Traits) -> BoundKernel | None:
+        """The kernel that makes dQ of a slab of dS, if the config has one."""
+        return None
+
     # Sizing a launch, for each new shape: a few microseconds in all.
 
     def check_sizes(self, call: Call, kernel: KernelIdentity, sizes: Sizes) -> None:  # noqa: B027

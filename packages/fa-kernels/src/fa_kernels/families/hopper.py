@@ -1,5 +1,6 @@
 """The kernels for sm_90a: tensor maps, persistent CTAs and clusters."""
 
+import functools
 from dataclasses import replace
 
 from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
@@ -15,7 +16,13 @@ from fa_kernels.families.schedule import make_schedule
 from fa_kernels.features.feature import Sizes
 from fa_kernels.problem.binding import Binding
 from fa_kernels.problem.call import Call
-from fa_kernels.problem.params import BackwardParams, HopperBackwardParams, HopperForwardParams
+from fa_kernels.problem.params import (
+    BackwardParams,
+    DqParams,
+    HopperBackwardParams,
+    HopperForwardParams,
+)
+from fa_kernels.problem.source import problem_source
 from fa_kernels.runtime.launch import BoundKernel, Launch
 
 # A CTA takes its next tile from the counter a whole tile early. Over few waves of equal tiles that
@@ -26,6 +33,9 @@ MIN_WAVES_FOR_COUNTER = 10
 MIN_KEYS_TIMES_STAGES = 4096
 # Every CTA writes all the new rows. Up to here that takes less time than a launch.
 MAX_OWN_APPEND_BYTES = 16 << 10
+
+# As kernels/backward/hopper/dq_kernel.cuh has them.
+DQ_THREADS, DQ_STAGES, DQ_OTHER_BYTES = 384, 4, 8 * 4096 + 512
 
 # One consumer's time over a block of keys, from profiles on an H100.
 MACS_PER_ROW_CYCLE = 32
@@ -100,6 +110,19 @@ class Hopper(Family):
             binding.row_map(name, name, rows)
         return binding.kernel(source, HopperBackwardParams, counter="common.ticket_counter")
 
+    def bind_dq(self, call: Call, config: KernelConfig, traits: Traits) -> BoundKernel | None:
+        assert isinstance(config, HopperBackwardKernelConfig)
+        if not config.dq_kernel:
+            return None
+        call.add("slab", (), None)
+        binding = Binding(call)
+        binding.backward_params(within="common.")
+        binding.row_map("k", "k", config.B_c)
+        binding.row_map("d_q", "d_q", MMA_TILE)
+        walk = {name: getattr(traits, name) for name in ("causal", "window", "chunked", "width")}
+        source = _dq_source(replace(config, deterministic=False), Traits(**walk))
+        return binding.kernel(source, DqParams, counter="common.ticket_counter")
+
     def appends_itself(self, call: Call, kernel: KernelIdentity, sizes: Sizes) -> bool:
         is_copy = "rotary_cos" not in call.axes and call.dtypes["k"].itemsize == 2
         size_bytes = sizes.batch * sizes.appended * call.kv_heads * call.kv_row_bytes
@@ -134,7 +157,23 @@ class Hopper(Family):
     ) -> Launch:
         blocks = min(params.tickets, call.target.sm_count)
         mapped = HopperBackwardParams(common=params)
-        return Launch(kernel, mapped, blocks, uses_counter=True, starts_early=True)
+        # It takes a ticket at once, and the slab before this one may still be using the counter.
+        is_first = params.slab.kv_heads.begin == params.slab.blocks.begin == 0
+        return Launch(kernel, mapped, blocks, uses_counter=True, starts_early=is_first)
+
+
+@functools.cache
+def _dq_source(config: KernelConfig, traits: Traits) -> KernelSource:
+    stage_bytes = config.B_c * (config.d_head + 2 * config.B_r) * config.dtype.size_bytes
+    return problem_source(
+        symbol=f"fa_backward_dq_{config.dtype.name.lower()}_{config.d_head}",
+        header="kernels/backward/hopper/dq_kernel.cuh",
+        kernel="fa::backward::hopper::DqKernel<Config, Traits>",
+        structs={"Config": config, "Traits": traits},
+        params=DqParams,
+        threads=DQ_THREADS,
+        shared_bytes=DQ_STAGES * stage_bytes + DQ_OTHER_BYTES,
+    )
 
 
 def _tile_rows(costs: dict[int, float], rows: int, heads: int, sm_count: int) -> int:

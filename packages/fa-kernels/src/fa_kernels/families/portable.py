@@ -72,5 +72,5 @@ class Portable(Family):
     def backward_launch(
         self, call: Call, config: BackwardKernelConfig, kernel: BoundKernel, params: BackwardParams
     ) -> Launch:
-        waits = config.deterministic or params.head_parts * params.query_parts > 1
+        waits = config.deterministic or params.parts.by_heads * params.parts.by_queries > 1
         return Launch(kernel, params, params.tickets, uses_counter=waits)

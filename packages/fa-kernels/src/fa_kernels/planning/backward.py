@@ -24,11 +24,12 @@ from fa_kernels.planning.cuts import Work, choose_cut
 from fa_kernels.planning.planner import Plan, Planner, portable_only
 from fa_kernels.planning.programs import learnt_names
 from fa_kernels.planning.shapes import Tensors
+from fa_kernels.planning.slabs import Slabs, choose_slabs
 from fa_kernels.planning.tuned import tuned_config
 from fa_kernels.problem.binding import Binding
 from fa_kernels.problem.call import check_index
 from fa_kernels.problem.options import Options
-from fa_kernels.problem.params import BackwardParams
+from fa_kernels.problem.params import BackwardParams, DqParams
 from fa_kernels.problem.source import problem_source, require_carried
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
 
@@ -66,6 +67,7 @@ class BackwardPlanner(Planner):
             call.add(name, (), None)
         self._auxiliary = AuxiliaryKernels(call)
 
+        self._dq = self._family.bind_dq(call, config, traits)
         kernel = KernelIdentity(config, traits)
         main = self._with_program(source_for(kernel), config)
         self._main = self._family.bind_backward(call, main, config)
@@ -95,7 +97,8 @@ class BackwardPlanner(Planner):
                 family = (
                     "portable"  # on Hopper, the warpgroup that has such a head's dP has no scores
                 )
-            default = default_backward_config(call.target.arch, call.dtype, call.tile_width, family)
+            arch, width = call.target.arch, call.tile_width
+            default = default_backward_config(arch, call.dtype, width, family, call.traits)
             default = self._program.backward_config(default) if self._program else default
             config = default if family else tuned_config(call.target, default, call.traits)
         assert isinstance(config, BackwardKernelConfig)
@@ -122,23 +125,64 @@ class BackwardPlanner(Planner):
         params = BackwardParams(call.problem(sizes))
         if self._program:
             self._program.fill(plan, params.problem, tensors, config)
-        params.head_parts, params.query_parts, params.section_stacks = choose_cut(self._work(sizes))
-        parts = params.head_parts * params.query_parts
+        work = self._work(sizes)
+        slabs = self._choose_slabs(work, strips) if self._dq else None
+        cut = choose_cut(slabs.share_of(work) if slabs else work)
+        params.parts = cut.head_parts, cut.query_parts
+        params.section_stacks, params.tail_kv_heads = cut.section_stacks, cut.tail_stacks
         blocks = call.kv_heads * self._tiles(sizes, sizes.seq_k, config.B_c)
-        tickets = parts * blocks * self._ctas_per_block
+        cut_blocks = cut.tail_stacks * work.key_blocks or blocks
+        tickets = (blocks + (cut.parts - 1) * cut_blocks) * self._ctas_per_block
         check_index("the number of key blocks", tickets + call.target.sm_count)
         params.tickets = tickets
-        self._add_sums(plan, strips, is_cut=parts > 1)
+        if slabs:
+            workspace["slab"] = Buffer((slabs.size_bytes(work),), torch.uint8)
+        cut_heads = min(cut.tail_stacks or call.kv_heads, call.kv_heads) if cut.parts > 1 else 0
+        self._add_sums(plan, strips, slabs.chunk_blocks if slabs else 1, cut_heads)
         if call.is_ragged:
             plan.launches.append(self._auxiliary.start_ragged(plan, params.problem))
         plan.launches.append(Launch(self._preprocess, params, padded))
         if "sinks" in tensors:
             workspace["sink_terms"] = Buffer(tensors["lse"].shape, torch.float32, call.is_ragged)
             plan.launches.append(Launch(self._sum_sinks, params, call.heads))
-        if sizes.seq_k:
+        if sizes.seq_k and slabs:
+            self._add_slabs(plan, params, work, slabs)
+        elif sizes.seq_k:
             plan.launches.append(self._family.backward_launch(call, config, self._main, params))
         if sizes.seq_k and not self._finishes_dq:
             plan.launches.append(Launch(self._convert, params, strips))
+
+    def _choose_slabs(self, work: Work, strips: int) -> Slabs:
+        sums_bytes = strips * MMA_TILE * self.config.d_head * FLOAT_BYTES
+        most_blocks = self._most_visits(self.config.B_r, self.config.B_c, work.key_blocks)
+        return choose_slabs(work, most_blocks, sums_bytes)
+
+    def _add_slabs(self, plan: Plan, params: BackwardParams, work: Work, slabs: Slabs) -> None:
+        """For each slab, the main kernel and then the one for dQ."""
+        call, config = self.call, self.config
+        assert self._dq
+        parts = params.parts.by_heads * params.parts.by_queries
+        block_bytes = config.B_c * config.d_head * config.dtype.size_bytes
+        for stacks, blocks in slabs.each(work):
+            main = BackwardParams.from_buffer_copy(params)
+            ranges = (stacks.start, stacks.stop), (blocks.start, blocks.stop)
+            main.slab = None, *ranges, slabs.row_tiles, slabs.chunk_blocks
+            main.tickets = parts * len(stacks) * len(blocks)
+            dq = DqParams(common=main)
+            dq.common.tickets = slabs.dq_tickets(work, stacks, blocks)
+            dq.common.section_stacks = slabs.dq_section_heads(work, block_bytes)
+            ctas = min(dq.common.tickets, call.target.sm_count)
+            plan.launches += [
+                self._family.backward_launch(call, config, self._main, main),
+                Launch(self._dq, dq, ctas, uses_counter=True, starts_early=True),
+            ]
+
+    def _most_visits(self, rows: int, block_rows: int, blocks: int) -> int:
+        """How many of `blocks` some neighbouring queries meet at most, or some keys."""
+        left, right = self.call.reach_left, self.call.reach_right
+        if left is None or right is None:
+            return blocks
+        return max(min(ceil_div(left + right + rows, block_rows) + 1, blocks), 1)
 
     def _add_outputs(self, plan: Plan, tensors: Tensors) -> None:
         call, sizes, heads_first = self.call, plan.sizes, self.call.options.heads_first
@@ -162,14 +206,15 @@ class BackwardPlanner(Planner):
             return rows // tile_rows + sizes.batch
         return sizes.batch * ceil_div(rows, tile_rows)
 
-    def _add_sums(self, plan: Plan, strips: int, is_cut: bool) -> None:
+    def _add_sums(self, plan: Plan, strips: int, whole_blocks: int, cut_heads: int) -> None:
+        """A CTA sums dQ on its own over `whole_blocks`. The first `cut_heads` have parts."""
         call, config, sizes, workspace = self.call, self.config, plan.sizes, plan.workspace
         if self._waits_for_dq:
             workspace["dq_semaphores"] = Buffer((strips, config.d_head // MMA_TILE), torch.int32)
-        if self._starts_dq and self._finishes_dq and sizes.seq_k <= config.B_c:
-            strips = 0  # one key block starts and finishes every sum
+        if self._starts_dq and self._finishes_dq and sizes.seq_k <= whole_blocks * config.B_c:
+            strips = 0  # one CTA starts and finishes every sum
         workspace["dq_sums"] = Buffer((strips, MMA_TILE * config.d_head), torch.float32)
-        key_strips = call.kv_heads * self._tiles(sizes, sizes.seq_k, MMA_TILE) if is_cut else 0
+        key_strips = cut_heads * self._tiles(sizes, sizes.seq_k, MMA_TILE)
         columns = config.d_head + config.d_value(call.traits)
         workspace["dkv_sums"] = Buffer((key_strips, MMA_TILE * columns), torch.float32)
         semaphores = config.halves * KEY_SEMAPHORES
@@ -181,18 +226,17 @@ class BackwardPlanner(Planner):
         sequences = sizes.batch if call.is_ragged else 1
         queries, keys = (max(ceil_div(n, sequences), 1) for n in (sizes.seq_q, sizes.seq_k))
         tiles, blocks = ceil_div(queries, config.B_r), ceil_div(keys, config.B_c)
-        most = mean = tiles
-        if call.reach_left is not None and call.reach_right is not None:
-            reach = call.reach_left + call.reach_right + config.B_c
-            most = mean = min(ceil_div(reach, config.B_r) + 1, tiles)
+        most = mean = self._most_visits(config.B_c, config.B_r, tiles)
         if call.traits.is_uneven and most == tiles:  # as under a causal mask
             diagonal = min(queries, keys)
             most = ceil_div(diagonal, config.B_r)
             mean = ceil_div(most * (2 * keys - diagonal), 2 * keys)
-        step_bytes = config.B_r * (call.kv_row_bytes + config.d_head * FLOAT_BYTES)
+        step_bytes = config.B_r * (call.kv_row_bytes + (not self._dq) * config.d_head * FLOAT_BYTES)
         stacks = sizes.batch * call.kv_heads
         shape = stacks, call.group, blocks, tiles, most, mean, step_bytes
-        return Work(*shape, self._slots, not call.traits.block_list, config.deterministic)
+        may_have_tail = not (call.is_ragged or call.traits.program or self._dq)
+        may = not call.traits.block_list, may_have_tail
+        return Work(*shape, self._slots, *may, config.deterministic)
 
 
 @dataclass(frozen=True)

@@ -100,3 +100,4 @@ class Binding:
             self.rows(within + name, name)
         for name in BACKWARD_BUFFERS:
             self.pointer(within + name, name)
+        self.pointer(f"{within}slab.data", "slab")

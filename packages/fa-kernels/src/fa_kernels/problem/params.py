@@ -52,6 +52,7 @@ PortableForwardParams: Any = _read("kernels/forward/portable/params.cuh", "Param
 HopperForwardParams: Any = _read("kernels/forward/hopper/params.cuh", "Params")
 BackwardParams: Any = _read("kernels/backward/params.cuh", "Params")
 HopperBackwardParams: Any = _read("kernels/backward/hopper/pipeline.cuh", "MappedParams")
+DqParams: Any = _read("kernels/backward/hopper/dq_kernel.cuh", "DqParams")
 AppendToCacheParams: Any = _read("kernels/auxiliary/append_to_cache.cuh", "AppendToCacheParams")
 MergeSplitsParams: Any = _read("kernels/auxiliary/merge_splits.cuh", "MergeSplitsParams")
 PlanBatchParams: Any = _read("kernels/auxiliary/plan_batch.cuh", "PlanBatchParams")

@@ -2,17 +2,15 @@
 // multiples of 16.
 #pragma once
 
-#include "ptx/base.cuh"
+#include "ptx/tma.cuh"
 
 namespace fa::ptx {
 
 // Counts the bytes on `barrier` as they land.
-FA_DEVICE void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
-      "l"(source), "r"(bytes), "r"(barrier)
-      : "memory");
+FA_DEVICE void bulk_load(u32 destination, const void* source, int bytes, u32 barrier,
+                         Evict evict = Evict::normally) {
+  FA_BULK_COPY(evict, "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes",
+               "[%0], [%1], %2, [%3]", "r"(destination), "l"(source), "r"(bytes), "r"(barrier));
 }
 
 // It joins a group of stores as tma_store() does.

@@ -1,11 +1,12 @@
 // Copies of runs of bytes, which happen only at their waits.
 #pragma once
 
-#include "machine/instructions.h"
+#include "ptx/tma.cuh"
 
 namespace fa::ptx {
 
-inline void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
+inline void bulk_load(u32 destination, const void* source, int bytes, u32 barrier,
+                      Evict = Evict::normally) {
   emulator::bulk_load(destination, source, bytes, barrier);
 }
 

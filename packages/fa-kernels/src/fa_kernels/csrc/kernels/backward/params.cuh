@@ -6,14 +6,22 @@
 //
 // preprocess.cuh finds delta. The main kernel keeps a block of keys and walks over the queries that
 // see it, so dK and dV stay in registers, while dQ is summed in global memory. The last key block
-// rounds those sums, or else convert.cuh does.
+// rounds those sums, or else convert.cuh does. For wide heads, see slab.cuh.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "kernels/backward/slab.cuh"
 
 namespace fa::backward {
 
 struct RowStats;
+
+// How the work of a block of keys is cut.
+struct Parts {
+  int by_heads;  // it divides the group
+  int by_queries;
+
+  FA_DEVICE int count() const { return by_heads * by_queries; }
+};
 
 struct Params {
   Problem problem;
@@ -31,10 +39,11 @@ struct Params {
   u32* ticket_counter;
   int tickets;
   int section_stacks;
-  int head_parts;  // it divides the group
-  int query_parts;
+  Parts parts;
+  int tail_kv_heads;  // if not 0, only the batch's first so many are cut, and they run last
+  Slab slab;          // dq_kernel
 
-  FA_DEVICE bool is_cut() const { return head_parts * query_parts > 1; }
+  FA_DEVICE bool is_cut() const { return parts.count() > 1; }
 };
 
 }  // namespace fa::backward

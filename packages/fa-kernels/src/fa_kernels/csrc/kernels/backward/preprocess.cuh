@@ -110,7 +110,9 @@ struct Preprocess {
   static FA_DEVICE void clear_key_semaphores(const Params& params) {
     const Problem& problem = params.problem;
     const int strips = TileNumbering<Traits>::of_keys(problem, kFragmentRows).count();
-    const i64 count = i64(strips) * (problem.heads / problem.group) * kKeySemaphores<Config>;
+    int kv_heads = problem.heads / problem.group;
+    if (params.tail_kv_heads) kv_heads = min(kv_heads, params.tail_kv_heads);
+    const i64 count = i64(strips) * kv_heads * kKeySemaphores<Config>;
     const i64 thread = i64(ptx::cta_index()) * kThreads + ptx::thread_index();
     FA_NO_UNROLL for (i64 i = thread; i < count; i += i64(ptx::cta_count()) * kThreads)
       ptx::store_global(params.dkv_semaphores + i, 0);

@@ -2,6 +2,7 @@
 //
 // Where that gives too few work items, or too uneven ones, the host also cuts each block's work
 // into parts, by query heads and by ranges of queries. The parts then sum their dK and dV in order.
+// Where only the last wave is part empty, it cuts only a tail of a few KV heads.
 #pragma once
 
 #include "attention/block_walk.cuh"
@@ -37,7 +38,7 @@ struct alignas(16) KeyBlock {
 
 // One tile of queries of one head.
 struct alignas(16) Step {
-  i64 first_strip;  // in the dQ sums
+  i64 first_strip;  // in the dQ sums or, with dq_kernel, in the slab
   int rows;         // to the end of the sequence
   int head, first_query;
   int masked;
@@ -46,7 +47,8 @@ struct alignas(16) Step {
 
 // With kStartsDq, the lowest key block that a tile sees starts its dQ sums, in place of the
 // preprocess kernel. With kFinishesDq the highest finishes them, in place of the convert kernel.
-template <class Config, class Traits, bool kStartsDq = false, bool kFinishesDq = false>
+template <class Config, class Traits, bool kStartsDq = false, bool kFinishesDq = false,
+          bool kInSlabs = false>
 struct Schedule {
   static constexpr int kQueries = Config::B_r, kKeys = Config::B_c;
 
@@ -54,8 +56,20 @@ struct Schedule {
 
   // A stack is one part of each key block of a KV head. Under a causal mask its first are longest.
   FA_DEVICE KeyBlock block_of(int ticket) const {
-    const int stacks = kv_heads() * params.head_parts * params.query_parts;
+    if constexpr (kInSlabs) {
+      return block_among(ticket, params.slab.kv_heads, params.slab.blocks, params.section_stacks);
+    }
     auto numbering = TileNumbering<Traits>::of_keys(params.problem, kKeys);
+    const int tail = Traits::varlen || Traits::program ? 0 : params.tail_kv_heads;
+    if (tail) {
+      const int blocks = ceil_div(params.problem.seq_k, kKeys),
+                stacks = tail * params.parts.count();
+      const int first = (params.problem.batch * kv_heads() - tail) * blocks;
+      if (ticket >= first) return block_among(ticket - first, {0, tail}, {0, blocks}, stacks);
+    }
+
+    const Parts parts = tail ? Parts{1, 1} : params.parts;
+    const int stacks = kv_heads() * parts.count();
     int section_stacks = params.section_stacks, first_block = 0;
     if constexpr (Traits::block_list) {
       const int global = global_blocks(), global_tickets = global * stacks * params.problem.batch;
@@ -68,10 +82,10 @@ struct Schedule {
         first_block = global;
       }
     }
-    TilePlace place = numbering.place_of(ticket, stacks, section_stacks);
+    TilePlace place = numbering.place_of(ticket, stacks, section_stacks, tail);
     place.tile += first_block;
     place.tiles += first_block;
-    return place.exists() ? block_at(place) : KeyBlock{};
+    return place.exists() ? block_at(place, parts) : KeyBlock{};
   }
 
   // Every key block starts at its last tile, and takes all its heads before the next tile. Under a
@@ -111,7 +125,16 @@ struct Schedule {
     return count;
   }
 
-  FA_DEVICE KeyBlock block_at(TilePlace place) const {
+  // Of some KV heads of a dense batch: all their first parts, then all their second, and so on.
+  FA_DEVICE KeyBlock block_among(int ticket, Range heads, Range blocks, int section_stacks) const {
+    const auto cell =
+        in_sections(ticket, heads.size() * params.parts.count(), blocks.size(), section_stacks);
+    const int head = heads.begin + cell.stack % heads.size(), part = cell.stack / heads.size();
+    const int stack = part * kv_heads() + head % kv_heads();
+    return block_at({head / kv_heads(), stack, blocks.begin + cell.tile}, params.parts);
+  }
+
+  FA_DEVICE KeyBlock block_at(TilePlace place, Parts parts) const {
     const Problem& problem = params.problem;
     const Sequence sequence = Sequence::find<Traits>(problem, place.batch);
     const Range keys{place.tile * kKeys, (place.tile + 1) * kKeys};
@@ -122,21 +145,17 @@ struct Schedule {
 
     // All key blocks cut the queries at the same places, and have the ranges that see them. A block
     // that no query sees keeps the first range, to write its zeros. Lists are not cut by queries.
-    const int range_tiles = max(ceil_div(sequence.seq_q, kQueries * params.query_parts), 1);
+    const int range_tiles = max(ceil_div(sequence.seq_q, kQueries * parts.by_queries), 1);
     const Range ranges{seen.begin / range_tiles, max(ceil_div(seen.end, range_tiles), 1)};
-    const int range = part / params.head_parts;
+    const int range = part / parts.by_heads;
     if (!ranges.contains(range)) return {};
 
     const Range tiles{max(seen.begin, range * range_tiles),
                       min(seen.end, (range + 1) * range_tiles)};
     const Range group{kv_head * problem.group, (kv_head + 1) * problem.group};
-    const Addend dkv = Addend::in_order(part - ranges.begin * params.head_parts,
-                                        ranges.end * params.head_parts - 1 - part);
-    return {sequence,
-            kv_head,
-            keys.begin,
-            tiles,
-            group.part(part % params.head_parts, params.head_parts),
+    const Addend dkv = Addend::in_order(part - ranges.begin * parts.by_heads,
+                                        ranges.end * parts.by_heads - 1 - part);
+    return {sequence, kv_head, keys.begin, tiles, group.part(part % parts.by_heads, parts.by_heads),
             dkv};
   }
 
@@ -154,13 +173,21 @@ struct Schedule {
         walk_keys<kKeys>(visibility, {first_query, first_query + kQueries}, block.kv_head);
     const int before = walk.visits_below(index);
     // Queries past the end need no mask: their stats make their weights zero.
-    return {.first_strip = strip_index<Traits, kFragmentRows>(params.problem, block.sequence, head,
-                                                              first_query),
+    return {.first_strip = first_strip(block, head, first_query),
             .rows = block.sequence.seq_q - first_query,
             .head = head,
             .first_query = first_query,
             .masked = (Traits::block_list ? visit : walk.at(index)).masked,
             .dq = dq_addend(before, walk.steps().size() - 1 - before)};
+  }
+
+  FA_DEVICE i64 first_strip(const KeyBlock& block, int head, int first_query) const {
+    if constexpr (kInSlabs) {
+      return params.slab.tile_index(params.problem, block.sequence.batch, head,
+                                    first_query / kQueries, block.first_key / kKeys) *
+             (kKeys / kFragmentRows);
+    }
+    return strip_index<Traits, kFragmentRows>(params.problem, block.sequence, head, first_query);
   }
 
   // Unless the config is deterministic, the addends between the first and the last come in any

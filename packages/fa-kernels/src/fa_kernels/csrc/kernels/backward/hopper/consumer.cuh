@@ -3,6 +3,7 @@
 
 #include "arch/sm90/trace.cuh"
 #include "kernels/backward/hopper/pipeline.cuh"
+#include "ptx/bulk.cuh"
 
 namespace fa::backward::hopper {
 
@@ -132,6 +133,23 @@ class Consumer {
       }
     }
     if (Config::bulk_dq || kLastPiece) report_delivery();
+  }
+
+  // With dq_kernel: sends this warp's strip of dS to the slab.
+  FA_DEVICE void store_ds(const Rounded& d_scores) const {
+    using Strip = SharedTile<Element, kFragmentRows, Config::B_r>;
+    const Strip strip{Shared::staging(warp_)};
+    wait_for_staging();
+    FA_UNROLL for (int slice = 0; slice < Rounded::kSlices; slice++)
+      ptx::store_matrices(strip.slice_address(0, slice), d_scores.slices[slice]);
+    ptx::async_proxy_fence();
+    ptx::sync_warp();
+    if (ptx::elect_one()) {
+      const i64 index = steps_.slot().step().first_strip + warp_ % kWarpgroupWarps;
+      ptx::bulk_store(params_.common.slab.data + index * Strip::kBytes, strip.address,
+                      Strip::kBytes);
+      ptx::tma_store_commit();
+    }
   }
 
   // Calls deliver() once dK and dV of this key block may be added to their sums or stored.

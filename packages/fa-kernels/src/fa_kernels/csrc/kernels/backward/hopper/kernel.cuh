@@ -17,8 +17,8 @@ struct Kernel {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kMinCtasPerSm = 1;
   static constexpr int kSharedBytes = Shared::kBytes;
-  static constexpr int kProducerRegisters = kIsWide<Config> ? 40 : 24;
-  static constexpr int kConsumerRegisters = kIsWide<Config> ? 232 : 240;
+  static constexpr int kProducerRegisters = kIsWide<Config> || Config::dq_kernel ? 40 : 24;
+  static constexpr int kConsumerRegisters = kProducerRegisters == 40 ? 232 : 240;
 
   static FA_DEVICE void run(const Params& params) {
     const int warp = ptx::warp_index();

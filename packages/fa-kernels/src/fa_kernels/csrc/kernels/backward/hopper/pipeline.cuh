@@ -71,7 +71,8 @@ struct Pipeline {
   // Only for a wide head. A slot is a panel of Q's tile, and stands for the same of dO's too.
   using PanelRing = Ring<SharedTile<Element, Config::B_r, kPieceCols>, kHalfWidth / kPieceCols>;
   using Queue = WorkQueue<Item<kIsWide<Config>>, 3>;
-  using Steps = Schedule<Config, Traits, Config::late_clear, Config::fused_convert>;
+  using Steps =
+      Schedule<Config, Traits, Config::late_clear, Config::fused_convert, Config::dq_kernel>;
   using DqSums = StripSums<Config::d_head, 4>;
   using DkvSums = StripSums<Config::d_head + kValueWidth<Config, Traits>, 4>;
 
@@ -146,10 +147,10 @@ struct Pipeline {
   // By one thread, before a CTA barrier.
   static FA_DEVICE void init() {
     queue().init(kConsumerWarps + kWarpgroupWarps);
-    step_ring().init(kConsumerWarps + kConsumers);
+    step_ring().init(kConsumerWarps + (Config::dq_kernel ? 0 : kConsumers));
     for (int consumer = 0; consumer < kConsumers; consumer++)
       permits(consumer).init(kWarpgroupWarps);
-    k_ring().init(kConsumerWarps);
+    k_ring().init(Config::dq_kernel ? kWarpgroupWarps : kConsumerWarps);
     v_ring().init(kSplitsKeys ? kConsumerWarps : kWarpgroupWarps);
     ptx::mbarrier_init(ds_barrier(), kConsumerWarps);
     if constexpr (kIsWide<Config>) panel_ring().init(kConsumerWarps);

@@ -3,7 +3,7 @@
 // The other two are the sum warps.
 #pragma once
 
-#include "arch/sm90/tile_load.cuh"
+#include "kernels/backward/hopper/key_load.cuh"
 #include "kernels/backward/hopper/sum_warp.cuh"
 #include "ptx/bulk.cuh"
 
@@ -28,6 +28,7 @@ class Producer {
     while (true) {
       push_next_block(queue_);
       ptx::wait_for_previous_kernel();  // the stats; K and V need not wait
+      if constexpr (Config::dq_kernel) ptx::let_next_kernel_start();
       if (!queue_.wait_for_front()) return;
       Step step = schedule().first_step(queue_.front());
       FA_NO_UNROLL for (int left = queue_.front().steps(); left > 0; left--) {
@@ -117,15 +118,8 @@ class Producer {
   FA_DEVICE void load_block(const RowMap& map, const TensorRef& tensor, int cols,
                             Ring& ring) const {
     const KeyBlock block = queue_.front();
-    const Range rows = block.rows_in_sight<Traits>(params_.common.problem);
-    RowRun run = key_run(block);
-    run.count = rows.end;
-    if (kBoundedLeft<Traits> && rows.begin > 0) {
-      const auto* first = tensor.at<const typename Config::Element>(run.batch, run.first, run.head);
-      gather_tile(ring, rows, cols, [&](int row) { return first + row * tensor.row_stride; });
-    } else {
-      load_tile(map, ring, run);
-    }
+    const Visibility<Traits> visibility{params_.common.problem, block.sequence};
+    load_key_block(map, tensor, cols, ring, visibility, block.kv_head, block.first_key);
   }
 
   const MappedParams& params_;

@@ -1,6 +1,7 @@
 // Wider heads, where dK and dV of 64 keys do not both fit in a warpgroup's registers. Both
 // warpgroups have the same 64 keys. The first computes S, P and dV, and hands the gains to the
-// second, which computes dP, dS and dK. They share the columns of dQ.
+// second, which computes dP, dS and dK. They share the columns of dQ, unless a second kernel
+// makes it.
 #pragma once
 
 #include "kernels/backward/hopper/consumer.cuh"
@@ -35,7 +36,7 @@ class SplitRoles : Consumer<Config, Traits> {
         dk.clear();
         if (steps > 0) {
           v_ring_.acquire();
-          k_ring_.acquire();
+          if (!Config::dq_kernel) k_ring_.acquire();
         }
         FA_NO_UNROLL for (; steps > 0; steps--)
           key_step(dk, steps == 1);
@@ -46,9 +47,11 @@ class SplitRoles : Consumer<Config, Traits> {
 
  private:
   // Each of the two tiles is read between its barrier and the other's, so one of each is enough.
+  // With dq_kernel nothing comes back, so each stage has its own gains and barrier.
   static constexpr int kGainsReady = 1, kDsReady = 2;
   static constexpr int kParties = 2 * kWarpgroupThreads;
-  static FA_DEVICE auto gains_tile() { return Shared::ds(0); }
+  FA_DEVICE int gains_slot() const { return Config::dq_kernel ? steps_.stage() : 0; }
+  FA_DEVICE auto gains_tile() const { return Shared::ds(gains_slot()); }
   static FA_DEVICE auto ds_tile() { return Shared::ds(1); }
 
   static constexpr int kPanels = Shared::QTile::kPanels;
@@ -60,15 +63,20 @@ class SplitRoles : Consumer<Config, Traits> {
     this->issue_scores(scores, k_ring_.slot(), Shared::q(steps_.stage()));
     Rounded weights = this->template recompute_weights<0>(scores);
     this->store_rows(gains_tile(), to_operand<Element>(scores));
-    ptx::barrier_arrive(kGainsReady, kParties);
+    ptx::barrier_arrive(kGainsReady + gains_slot(), kParties);
 
     trace_.mark(Phase::multiply);
     Base::issue_update(dv, weights, Shared::d_o(steps_.stage()));
-    trace_.mark(Phase::wait_for_turn);
-    ptx::barrier_wait(kDsReady, kParties);
-    trace_.mark(Phase::multiply);
+    if constexpr (Config::dq_kernel) {
+      if (last) k_ring_.release();
+    } else {
+      trace_.mark(Phase::wait_for_turn);
+      ptx::barrier_wait(kDsReady, kParties);
+      trace_.mark(Phase::multiply);
+    }
     finish<0>(dv.values, weights.slices);
     this->release_step();
+    if constexpr (Config::dq_kernel) return;
 
     DqPiece dq[kValuePanels];
     FA_UNROLL for (int i = 0; i < kValuePanels; i++)
@@ -85,10 +93,17 @@ class SplitRoles : Consumer<Config, Traits> {
     if (last) v_ring_.release();
 
     trace_.mark(Phase::wait_for_turn);
-    ptx::barrier_wait(kGainsReady, kParties);
+    ptx::barrier_wait(kGainsReady + gains_slot(), kParties);
     trace_.mark(Phase::softmax);
     Rounded d_scores =
         this->gradient().score_gradients(load_gains(), d_weights, this->place(), this->half() == 0);
+    if constexpr (Config::dq_kernel) {
+      trace_.mark(Phase::multiply);
+      Base::issue_update(dk, d_scores, Shared::q(steps_.stage()));
+      this->store_ds(d_scores);
+      finish<0>(dk.values, d_scores.slices);
+      return this->release_step();
+    }
     this->store_rows(ds_tile(), d_scores);
     ptx::async_proxy_fence();
     trace_.mark(Phase::wait_for_turn);

@@ -21,7 +21,8 @@ class SumWarp {
     auto steps = Shared::step_ring();
     ptx::wait_for_previous_kernel();  // it clears the semaphores
     while (queue.wait_for_front()) {
-      FA_NO_UNROLL for (int left = queue.front().steps(); left > 0; left--) {
+      const int dq_steps = Config::dq_kernel ? 0 : queue.front().steps();
+      FA_NO_UNROLL for (int left = dq_steps; left > 0; left--) {
         const Step step = steps.acquire().step();
         ptx::sync_warp();
         steps.release();

@@ -189,6 +189,7 @@ class Kernel {
 
   FA_DEVICE void sum_parts(Dk& dk, Dv& dv) const {
     const Addend addend = block().dkv;
+    if (addend.starts && addend.finishes) return;
     const i64 first_strip = block().template first_strip<Traits>(problem());
     int* semaphore = params_.dkv_semaphores + first_strip * kKeySemaphores<Config>;
     const auto contribute = [&](auto& share, int first_col) {
