@@ -10,10 +10,12 @@ from fa_configs.hopper import PANEL_COLUMNS, WARPGROUP_THREADS
 from fa_configs.traits import DENSE, Traits
 
 STATS_BYTES = 208  # what the preprocess kernel finds out about 16 queries
+STAT_TERMS_BYTES = 256  # the same as an operand of a product
 
 # By d_head: the only (B_r, B_c) whose products fill two warpgroups and fit their registers.
 HOPPER_TILES = {64: (128, 128), 128: (64, 128), 192: (64, 64), 256: (64, 64), 512: (64, 64)}
 _STEP_BYTES = 32
+_FOLDED_STEP_BYTES = 128
 _KEY_BLOCK_BYTES = 64
 _CONTROL_BYTES = 448  # barriers and the work queue
 _WIDE_CONTROL_BYTES = 576
@@ -34,8 +36,11 @@ class BackwardKernelConfig(KernelConfig):
     def _operand_bytes(self, traits: Traits, parts: int = 1) -> int:
         """K and V, and every stage's notes and one of the `parts` of its Q and dO."""
         rows = self.B_c + self.stages * self.B_r // parts
-        notes = self.stages * (_STEP_BYTES + self.B_r // MMA_TILE * STATS_BYTES)
+        notes = self.stages * self._step_info_bytes()
         return self.dtype.size_bytes * rows * (self.d_head + self.d_value(traits)) + notes
+
+    def _step_info_bytes(self) -> int:
+        return _STEP_BYTES + self.B_r // MMA_TILE * STATS_BYTES
 
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         cached = traits.kv_cache or traits.page_rows or traits.is_decode
@@ -55,6 +60,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
     fused_convert: bool = False  # a tile's last key block finishes its sums and writes dQ
     late_dq: bool = False  # a step's dQ is multiplied during the next step
     dq_kernel: bool = False  # dS goes to global memory, and a second kernel makes dQ of it
+    folded_stats: bool = False  # the tensor cores subtract each query's shift and delta
+    v_in_registers: bool = False  # where a native width leaves room
 
     @property
     def threads(self) -> int:
@@ -69,6 +76,10 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
         control = _WIDE_CONTROL_BYTES if self.halves > 1 else _CONTROL_BYTES
         return self._operand_bytes(traits, self.halves) + next_k + ds + results + control
 
+    def _step_info_bytes(self) -> int:
+        folded = _FOLDED_STEP_BYTES + self.B_r // MMA_TILE * STAT_TERMS_BYTES
+        return folded if self.folded_stats else super()._step_info_bytes()
+
     def _broken_kernel_rules(self, traits: Traits) -> Iterator[str]:
         yield from super()._broken_kernel_rules(traits)
         tile = HOPPER_TILES.get(self.d_head)
@@ -80,18 +91,14 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
             yield f"k_stages must be 1 or 2, not {self.k_stages}"
         if self.fused_convert and self.bulk_dq and self.d_head >= 256:
             yield "fused_convert with d_head 256 or 512 needs bulk_dq off"
-        if self.late_dq and self.d_head > 128:
-            yield "late_dq needs d_head 64 or 128"
-        if self.dq_kernel:
-            yield from self._broken_dq_kernel_rules(traits)
-
-    def _broken_dq_kernel_rules(self, traits: Traits) -> Iterator[str]:
-        if self.d_head not in (192, 256) or self.stages > 2:
+        if (self.late_dq or self.v_in_registers) and self.d_head > 128:
+            yield "late_dq and v_in_registers need d_head 64 or 128"
+        if self.folded_stats and self.halves > 1:
+            yield "folded_stats needs a d_head up to 256"
+        if self.dq_kernel and (self.d_head not in (192, 256) or self.stages > 2):
             yield "dq_kernel needs d_head 192 or 256, and at most 2 stages"
-        if self.bulk_dq or not (self.late_clear and self.fused_convert):
+        if self.dq_kernel and (self.bulk_dq or not (self.late_clear and self.fused_convert)):
             yield "dq_kernel needs late_clear and fused_convert on, and bulk_dq off"
-        if traits.varlen or traits.block_list:
-            yield "dq_kernel takes neither a ragged batch nor a mask that lists its blocks"
 
 
 @dataclass(frozen=True)

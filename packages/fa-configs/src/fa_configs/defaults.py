@@ -103,29 +103,30 @@ _PORTABLE: ConfigTable = {
 }
 
 _hopper_backward = partial(HopperBackwardKernelConfig, fused_convert=True)
+_folded = partial(_hopper_backward, folded_stats=True)
+_split_keys = partial(_folded, B_c=128, k_stages=2, late_dq=True, v_in_registers=True)
+_split_roles = partial(_folded, B_r=64, B_c=64, bulk_dq=False, dq_kernel=True)
 _portable_backward = FlashBackwardKernelConfig
 
 # By tile width, from the fastest to the smallest: a GPU gets the first that it can run.
 _BACKWARD: dict[int, list[Callable[[DType, int], BackwardKernelConfig]]] = {
     64: [
-        partial(_hopper_backward, B_r=128, B_c=128, k_stages=2, late_dq=True),
+        partial(_split_keys, B_r=128),
         partial(_portable_backward, B_r=128, B_c=128),
         partial(_portable_backward, B_r=64, B_c=128),
     ],
     128: [
-        partial(_hopper_backward, B_r=64, B_c=128, k_stages=2, late_dq=True),
+        partial(_split_keys, B_r=64),
         partial(_portable_backward, B_r=64, B_c=128, staggered=True),
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
     ],
     192: [
-        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False, dq_kernel=True),
-        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
+        _split_roles,
         partial(_portable_backward, B_r=64, B_c=64),
         partial(_portable_backward, B_r=32, B_c=64, stages=1),
     ],
     256: [
-        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False, dq_kernel=True),
-        partial(_hopper_backward, B_r=64, B_c=64, bulk_dq=False),
+        _split_roles,
         partial(_portable_backward, B_r=64, B_c=64),
         partial(_portable_backward, B_r=64, B_c=64, stages=1),
         partial(_portable_backward, B_r=32, B_c=32, stages=1, n_warps=4),
@@ -225,13 +226,12 @@ def default_configs() -> list[KernelConfig]:
 
 
 def default_backward_config(
-    arch: str, dtype: DType, d_head: int, family: str | None = None, traits: Traits = DENSE
+    arch: str, dtype: DType, d_head: int, family: str | None = None
 ) -> BackwardKernelConfig:
     """The backward config for a head size; with `family`, the one of that family."""
     width = head_tile(d_head)
-    layout = Traits(varlen=traits.varlen, block_list=traits.block_list, program=traits.program)
     for make in _BACKWARD[width]:
         config = make(dtype, width)
-        if family in (None, config.FAMILY) and config.is_valid(arch, layout):
+        if family in (None, config.FAMILY) and config.is_valid(arch):
             return config
     raise ValueError(f"{arch} has no {family} backward kernel")

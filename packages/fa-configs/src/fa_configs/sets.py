@@ -136,10 +136,12 @@ def get_backward_search_configs() -> list[BackwardKernelConfig]:
 def _backward_candidates() -> Iterator[BackwardKernelConfig]:
     for dtype, d_head in product(SIXTEEN_BIT, HEAD_TILES):
         hopper = cast(HopperBackwardKernelConfig, default_backward_config(HOPPER, dtype, d_head))
-        yield hopper
+        for folded_stats, v_in_registers in product(_OFF_ON, repeat=2):
+            yield replace(hopper, folded_stats=folded_stats, v_in_registers=v_in_registers)
         hopper = replace(hopper, dq_kernel=False)
         for stages, k_stages, bulk_dq in product((2, 3), (1, 2), _OFF_ON):
-            yield replace(hopper, stages=stages, k_stages=k_stages, bulk_dq=bulk_dq)
+            changed = replace(hopper, stages=stages, k_stages=k_stages, bulk_dq=bulk_dq)
+            yield changed if changed.is_valid() else replace(changed, folded_stats=False)
         for late_clear, fused_convert, late_dq in product(_OFF_ON, repeat=3):
             yield replace(
                 hopper, late_clear=late_clear, fused_convert=fused_convert, late_dq=late_dq

@@ -45,12 +45,14 @@ def check_config(fa, config):
 
 HOPPER_CONFIGS = [
     flipped(64, "late_clear", "late_dq"),
-    flipped(128, "bulk_dq"),
+    flipped(128, "bulk_dq", "folded_stats"),
     flipped(192, "bulk_dq", "dq_kernel"),
     flipped(256, "bulk_dq", "late_clear", "fused_convert", "dq_kernel"),
     default("sm_90a", 128, k_stages=1, late_clear=False, fused_convert=False),
     default("sm_90a", 128, stages=1),
-    default("sm_90a", 128, stages=3, k_stages=1, fused_convert=False, late_dq=False),
+    default(
+        "sm_90a", 128, stages=3, k_stages=1, folded_stats=False, fused_convert=False, late_dq=False
+    ),
 ]
 PORTABLE_CONFIGS = [
     *(default("sm_86", d_head) for d_head in (128, 192, 256)),

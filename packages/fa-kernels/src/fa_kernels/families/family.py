@@ -56,6 +56,14 @@ class Family(ABC):
     def forward_traits(self, call: Call, config: KernelConfig, traits: Traits) -> Traits:
         return traits
 
+    def trim_backward(self, config: BackwardKernelConfig, traits: Traits) -> BackwardKernelConfig:
+        """Any config, without the techniques that this kind of call cannot use."""
+        return config
+
+    def folds_stats(self, config: BackwardKernelConfig) -> bool:
+        """Whether the preprocess kernel is to write its results as an operand too."""
+        return False
+
     def backward_traits(self, traits: Traits) -> Traits:
         return traits
 

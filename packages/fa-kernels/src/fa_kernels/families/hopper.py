@@ -68,6 +68,15 @@ class Hopper(Family):
         prefetch_blocks = 0 if call.is_latent else config.prefetch_blocks
         return replace(config, multicast=False, prefetch_blocks=prefetch_blocks)
 
+    def trim_backward(self, config: BackwardKernelConfig, traits: Traits) -> BackwardKernelConfig:
+        """A slab's rows must have a length that the host knows, and no gaps."""
+        assert isinstance(config, HopperBackwardKernelConfig)
+        return replace(config, dq_kernel=False) if traits.varlen or traits.block_list else config
+
+    def folds_stats(self, config: BackwardKernelConfig) -> bool:
+        assert isinstance(config, HopperBackwardKernelConfig)
+        return config.folded_stats
+
     def tile_costs(self, kernel: KernelIdentity) -> dict[int, float]:
         """A low tile is little faster: too few other consumers multiply during its softmax."""
         config = kernel.config

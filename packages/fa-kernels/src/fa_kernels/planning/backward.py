@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fa_configs.architectures import WARP_SIZE
-from fa_configs.backward import STATS_BYTES, BackwardKernelConfig
+from fa_configs.backward import STAT_TERMS_BYTES, STATS_BYTES, BackwardKernelConfig
 from fa_configs.config import MMA_TILE
 from fa_configs.defaults import default_backward_config
 from fa_configs.enums import DType, Pass
@@ -62,7 +62,8 @@ class BackwardPlanner(Planner):
             self._declare("sink_terms", "lse", torch.float32)
         self._starts_dq, self._finishes_dq = ends = self._family.ends_of_dq(config)
         self._waits_for_dq = config.deterministic or any(ends)
-        buffers = ("stats", "dq_sums", "dkv_sums", "dkv_semaphores")
+        self._folds_stats = self._family.folds_stats(config)
+        buffers = ("stats", "stat_terms", "dq_sums", "dkv_sums", "dkv_semaphores")
         for name in (*buffers, *["dq_semaphores"] * self._waits_for_dq):
             call.add(name, (), None)
         self._auxiliary = AuxiliaryKernels(call)
@@ -75,7 +76,7 @@ class BackwardPlanner(Planner):
         self._ctas_per_block = self._family.ctas_per_block(config)
         self._slots = max(ctas // self._ctas_per_block, 1)
         shape, padded = (config.dtype, config.d_head), replace(traits, width=0)
-        preprocess = _PreprocessConfig(*shape, config.B_r, config.B_c, *ends)
+        preprocess = _PreprocessConfig(*shape, config.B_r, config.B_c, *ends, self._folds_stats)
         convert = _ConvertConfig(*shape, self._family.dq_vector)
         self._preprocess = self._bind(
             self._with_program(_strip_source("preprocess", preprocess, padded, 2), None)
@@ -97,14 +98,13 @@ class BackwardPlanner(Planner):
                 family = (
                     "portable"  # on Hopper, the warpgroup that has such a head's dP has no scores
                 )
-            arch, width = call.target.arch, call.tile_width
-            default = default_backward_config(arch, call.dtype, width, family, call.traits)
+            default = default_backward_config(call.target.arch, call.dtype, call.tile_width, family)
             default = self._program.backward_config(default) if self._program else default
             config = default if family else tuned_config(call.target, default, call.traits)
         assert isinstance(config, BackwardKernelConfig)
         if call.options.deterministic:
             config = replace(config, deterministic=True)
-        return config
+        return family_of(config).trim_backward(config, call.traits)
 
     def _bind(self, source: KernelSource) -> BoundKernel:
         binding = Binding(self.call)
@@ -122,6 +122,9 @@ class BackwardPlanner(Planner):
         padded = call.heads * self._tiles(sizes, sizes.seq_q, config.B_r) * (config.B_r // MMA_TILE)
         check_index("the number of strips in the backward pass", padded)
         workspace["stats"] = Buffer((padded, STATS_BYTES), torch.uint8)
+        workspace["stat_terms"] = Buffer(
+            (padded * self._folds_stats, STAT_TERMS_BYTES), torch.uint8
+        )
         params = BackwardParams(call.problem(sizes))
         if self._program:
             self._program.fill(plan, params.problem, tensors, config)
@@ -247,6 +250,7 @@ class _PreprocessConfig:
     B_c: int
     late_clear: bool
     fused_convert: bool
+    folded_stats: bool
 
 
 @dataclass(frozen=True)

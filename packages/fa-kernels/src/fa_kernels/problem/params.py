@@ -25,7 +25,15 @@ BLOCK_MASK = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indi
 PROGRAM_TENSORS = (*CAPTURED, *BLOCK_MASK)
 PARTIALS = ("partial_o", "partial_lse")
 BACKWARD_TENSORS = ("d_o", "d_q", "d_k", "d_v", "d_lse", "sink_terms")
-BACKWARD_BUFFERS = ("d_sinks", "stats", "dq_sums", "dq_semaphores", "dkv_sums", "dkv_semaphores")
+BACKWARD_BUFFERS = (
+    "d_sinks",
+    "stats",
+    "stat_terms",
+    "dq_sums",
+    "dq_semaphores",
+    "dkv_sums",
+    "dkv_semaphores",
+)
 
 _CPP_TYPES = {c_float: "float", c_int32: "int", c_uint32: "unsigned", c_int64: "long long"}
 _CPP_TYPES[c_uint32 * 8] = "struct { unsigned bits[8]; }"

@@ -35,6 +35,8 @@ FA_DEVICE float tanh(float x) {
 
 FA_DEVICE float multiply_toward_zero(float a, float b) { return __fmul_rz(a, b); }
 
+FA_DEVICE float truncate_to_bf16(float x) { return __int_as_float(__float_as_int(x) >> 16 << 16); }
+
 // Rounds to nearest. `low` is the element at the lower address.
 template <class Element>
 FA_DEVICE u32 pack(float low, float high) {

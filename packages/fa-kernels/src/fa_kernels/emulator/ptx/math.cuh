@@ -16,6 +16,10 @@ inline float multiply_toward_zero(float a, float b) {
   return rounded_away ? __builtin_bit_cast(float, __builtin_bit_cast(u32, nearest) - 1) : nearest;
 }
 
+inline float truncate_to_bf16(float x) {
+  return __builtin_bit_cast(float, __builtin_bit_cast(u32, x) >> 16 << 16);
+}
+
 inline float exp2(float x) { return emulator::exp2(x); }
 inline float log2(float x) { return emulator::log2(x); }
 inline float reciprocal(float x) { return emulator::reciprocal(x); }

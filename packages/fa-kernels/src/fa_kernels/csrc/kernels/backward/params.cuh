@@ -14,6 +14,7 @@
 namespace fa::backward {
 
 struct RowStats;
+struct StatTerms;
 
 // How the work of a block of keys is cut.
 struct Parts {
@@ -32,6 +33,7 @@ struct Params {
   float* d_sinks;
 
   RowStats* stats;
+  StatTerms* stat_terms;  // folded_stats
   float* dq_sums;
   int* dq_semaphores;  // null if no CTA waits for another's dQ
   float* dkv_sums;     // only if key blocks are cut into parts

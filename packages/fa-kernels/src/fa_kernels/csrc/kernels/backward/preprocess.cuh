@@ -6,6 +6,7 @@
 #include "arch/sm80/warp_matmul.cuh"
 #include "attention/block_walk.cuh"
 #include "attention/score_modifier.cuh"
+#include "kernels/backward/folded_stats.cuh"
 #include "kernels/backward/sums.cuh"
 #include "ptx/kernel.cuh"
 #include "ptx/launch_order.cuh"
@@ -43,6 +44,10 @@ struct Preprocess {
   // even tells how many keys share the maximum.
   static constexpr float kHugeLse = 2048;
 
+  // A folded shift is divided by the scale, and must be finite: the other product takes it times 0.
+  static constexpr bool kFolds = kFoldsStats<Config, Traits>;
+  static constexpr float kMinFoldedScale = 0x1p-64f, kMaxFoldedShift = 0x1p32f;
+
   struct Normalizer {
     PerRow<float> reference, shift;
   };
@@ -59,7 +64,8 @@ struct Preprocess {
     const PerRow<float> dots = row_dots(o, d_o);
 
     const auto is_huge = [](float x) { return ptx::abs(x) > kHugeLse && x != -ptx::infinity(); };
-    const bool huge = ptx::any_lane(is_huge(lse[0]) || is_huge(lse[1]));
+    const bool huge = ptx::any_lane(is_huge(lse[0]) || is_huge(lse[1]) ||
+                                    (kFolds && problem.scale < kMinFoldedScale));
     const Normalizer normalizer =
         huge ? recompute_normalizer() : Normalizer{{}, {lse[0] * kLog2E, lse[1] * kLog2E}};
 
@@ -75,7 +81,8 @@ struct Preprocess {
         shift -= ptx::log2(problem.dropout_scale);
         delta /= problem.dropout_scale;
       }
-      ptx::store_global(&stats.entry(stats.shift, row), shift);
+      if constexpr (kFolds) write_terms(row, shift, delta, huge);
+      ptx::store_global(&stats.entry(stats.shift, row), kFolds && !huge ? 0 : shift);
       ptx::store_global(&stats.entry(stats.delta, row), delta);
       ptx::store_global(&stats.entry(stats.reference, row), normalizer.reference[r]);
       // A sink is a key whose value is zero, so its dS is P * (0 - delta).
@@ -84,6 +91,13 @@ struct Preprocess {
         ptx::store_global(strip.row_of<float>(params.sink_terms, row), -weight * delta);
       }
     }
+  }
+
+  FA_DEVICE void write_terms(int row, float shift, float delta, bool huge) const {
+    const float finite = shift > kMaxFoldedShift ? kMaxFoldedShift : shift;
+    const float folded = huge ? 0 : -finite / ScoreModifier<Traits>::scale_log2(params.problem);
+    const StatTerms terms{StatTerms::Split::of(folded, huge), StatTerms::Split::of(-delta)};
+    ptx::store_global(params.stat_terms + index<Config::B_r>() * kFragmentRows + row, terms);
   }
 
   template <int kPaddedRows>

@@ -100,9 +100,9 @@ struct Schedule {
     return step_at(block, next_tile ? block.heads.begin : step.head + 1, tile - next_tile);
   }
 
-  FA_DEVICE RowStats* stats_of(const KeyBlock& block, const Step& step) const {
-    return params.stats + strip_index<Traits, kQueries>(params.problem, block.sequence, step.head,
-                                                        step.first_query);
+  FA_DEVICE i64 stats_index(const KeyBlock& block, const Step& step) const {
+    return strip_index<Traits, kQueries>(params.problem, block.sequence, step.head,
+                                         step.first_query);
   }
 
  private:

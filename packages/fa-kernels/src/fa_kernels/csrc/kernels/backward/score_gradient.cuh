@@ -22,7 +22,7 @@ struct Place {
 
 // One warp's 16 keys against one step's queries. Each function's `place()` gives a Place, and is
 // called only when positions matter.
-template <class Element, class Traits, int kQueries>
+template <class Element, class Traits, int kQueries, class Stats = SharedStats<kQueries>>
 struct ScoreGradient {
   using Scores = Accumulator<kQueries>;
   using Modifier = ScoreModifier<Traits>;
@@ -40,7 +40,7 @@ struct ScoreGradient {
       Program::kGradients > 0 && (Program::kLearnsFromScore || Modifier::kHasDerivative);
 
   const Problem& problem;
-  SharedStats<kQueries> stats;
+  Stats stats;
   Inputs& inputs;
 
   // Comes first, and is best called before waiting for S.
@@ -75,7 +75,7 @@ struct ScoreGradient {
     const Scores gains = kKeepsScores ? to_accumulator(inputs.weights) : scores;
     inputs.drop(d_weights);
     d_weights.for_each(
-        [&](float& value, int r, int c) { value = gains.at(r, c) * (value - stats.delta(c)); });
+        [&](float& value, int r, int c) { value = gains.at(r, c) * stats.less_delta(value, c); });
     if constexpr (Program::kGradients > 0) {
       if (learns) learn(scores, d_weights, place());
     }
@@ -87,17 +87,16 @@ struct ScoreGradient {
   FA_DEVICE void make_weights(Scores& scores, Scores& derivatives, SlowPaths slow_paths,
                               Where place) const {
     if constexpr (Modifier::kMakesLogits) make_logits(scores, derivatives, place());
+    float scale = Modifier::scale_log2(problem);
     if (slow_paths.references) [[unlikely]]
-      subtract_references(scores);
+      stats.subtract_references(scores, scale);
     if constexpr (Traits::block_list) {
       if (slow_paths.mask) inputs.hide(problem, scores);
     }
     if (needs_range_mask(slow_paths)) hide(scores, place());
 
-    const float scale = Modifier::scale_log2(problem);
-    scores.for_each([&](float& score, int, int c) {
-      score = ptx::exp2(ptx::fma(score, scale, -stats.shift(c)));
-    });
+    scores.for_each(
+        [&](float& score, int, int c) { score = ptx::exp2(stats.exponent(score, scale, c)); });
   }
 
   // Past the last query, a program may give a NaN, which the stats there would not turn into 0.
@@ -175,14 +174,6 @@ struct ScoreGradient {
       FA_UNROLL for (int i = 0; i < Program::kGradients; i++)
         sums[0][i].finish_with(sums[1][i]);
     }
-  }
-
-  // A reference is a row's maximum. At such sizes one last bit above it would overflow the weight.
-  FA_DEVICE void subtract_references(Scores& scores) const {
-    scores.for_each([&](float& score, int, int c) {
-      const float reference = stats.reference(c);
-      if (reference != 0) score = -ptx::max(reference - score, 0);
-    });
   }
 
   FA_DEVICE void hide(Scores& scores, const Place& place) const {

@@ -1,6 +1,7 @@
 // What comes to shared memory with each step's Q and dO.
 #pragma once
 
+#include "kernels/backward/folded_stats.cuh"
 #include "kernels/backward/schedule.cuh"
 
 namespace fa::backward {
@@ -14,9 +15,14 @@ struct SharedStats {
   u32 address;
 
   // For a lane's column c. Four of them come in one load, which the compiler shares.
-  FA_DEVICE float shift(int c) const { return entry(0, c); }
-  FA_DEVICE float delta(int c) const { return entry(1, c); }
-  FA_DEVICE float reference(int c) const { return entry(2, c); }
+  FA_DEVICE float exponent(float score, float scale, int c) const {
+    return ptx::fma(score, scale, -entry(0, c));
+  }
+  FA_DEVICE float less_delta(float d_weight, int c) const { return d_weight - entry(1, c); }
+
+  FA_DEVICE void subtract_references(Accumulator<kQueries>& scores, float) const {
+    scores.for_each([&](float& score, int, int c) { score = RowStats::below(entry(2, c), score); });
+  }
 
   FA_DEVICE bool has_references() const {
     const u32 strip = address + ptx::lane_index() % kStrips * sizeof(RowStats);
@@ -39,13 +45,16 @@ struct SlowPaths {
 };
 
 // Registers are scarce, so a Step is worked out once and then read here wherever it is needed.
-template <int kQueries>
+template <int kQueries, bool kFolded = false>
 struct StepInfo {
-  static constexpr int kBytes = sizeof(Step) + SharedStats<kQueries>::kBytes;
+  using Stats = Either<kFolded, FoldedStats<kQueries>, SharedStats<kQueries>>;
+  // An operand's rows should not straddle the banks' lines of 128 bytes.
+  static constexpr int kBytes = Stats::kBytes + (kFolded ? 128 : sizeof(Step));
   u32 address;
 
-  FA_DEVICE Step step() const { return ptx::load_shared<Step>(address); }
-  FA_DEVICE SharedStats<kQueries> stats() const { return {address + u32(sizeof(Step))}; }
+  FA_DEVICE Stats stats() const { return {address}; }
+  FA_DEVICE u32 step_address() const { return address + kBytes - sizeof(Step); }
+  FA_DEVICE Step step() const { return ptx::load_shared<Step>(step_address()); }
 
   FA_DEVICE SlowPaths slow_paths() const {
     return {stats().has_references(), ptx::any_lane(step().masked)};

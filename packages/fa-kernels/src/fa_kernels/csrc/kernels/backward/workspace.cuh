@@ -29,6 +29,11 @@ struct RowStats {
   static FA_DEVICE float& entry(Floats<4> (&field)[4], int query) {
     return field[query % 8 / 2].values[query / 8 * 2 + query % 2];
   }
+
+  // A reference is a row's maximum. At such sizes one last bit above it would overflow the weight.
+  static FA_DEVICE float below(float reference, float score) {
+    return reference != 0 ? -ptx::max(reference - score, 0) : score;
+  }
 };
 
 // The number of a strip, in an array that pads each sequence to a multiple of kPaddedRows.

@@ -30,8 +30,9 @@ class Consumer {
   using Scores = Accumulator<Config::B_r>;
   using Rounded = Operand<Element, Config::B_r>;
   static constexpr int kWidth = Shared::kWidth, kDqCols = min(kWidth, kPieceCols);
+  using Picker = Operand<bf16, kSliceCols>;
   using DqPiece = Accumulator<kDqCols>;
-  using Gradient = ScoreGradient<Element, Traits, Config::B_r>;
+  using Gradient = ScoreGradient<Element, Traits, Config::B_r, typename Shared::Info::Stats>;
 
   FA_DEVICE Consumer(const MappedParams& params, int warp)
       : trace_(params.trace, warp), params_(params), warp_(warp) {}
@@ -56,17 +57,24 @@ class Consumer {
     trace_.mark(Phase::done);
   }
 
-  // d = a b^T for this warpgroup's rows of a: S^T from K and Q, or dP^T from V and dO.
-  template <class Tile, class Right>
-  FA_DEVICE void issue_scores(Scores& d, Tile a, Right b) const {
-    trace_.mark(Phase::multiply);
-    if constexpr (Shared::kSplitsKeys) a.address += warpgroup() * kWarpgroupRows * kPanelRowBytes;
-    ptx::pin(a.address);  // or its descriptors are hoisted out of the loop, and spill
-    if constexpr (kIsWide<Config>) {
-      stream_scores(d, a, b);
-    } else {
-      issue([&] { multiply_transposed<Element>(d, a, b); });
-    }
+  // S^T = K Q^T and dP^T = V dO^T, for this warpgroup's keys.
+  FA_DEVICE void issue_s(Scores& s) {
+    shift_picker_ = StatTerms::picker(StatTerms::kShift);
+    issue_scores(s, own_rows(k_ring_.slot()), Shared::q(steps_.stage()), shift_picker_);
+  }
+
+  template <class Values>
+  FA_DEVICE void issue_dp(Scores& dp, const Values& values) {
+    delta_picker_ = StatTerms::picker(StatTerms::kDelta);
+    issue_scores(dp, values, Shared::d_o(steps_.stage()), delta_picker_);
+  }
+
+  template <class Tile>
+  FA_DEVICE Tile own_rows(Tile tile) const {
+    if constexpr (Shared::kSplitsKeys)
+      tile.address += warpgroup() * kWarpgroupRows * kPanelRowBytes;
+    ptx::pin(tile.address);  // or its descriptors are hoisted out of the loop, and spill
+    return tile;
   }
 
   // d += a b: dV from P^T and dO, or dK from dS^T and Q.
@@ -113,24 +121,20 @@ class Consumer {
     }
   }
 
-  // Delivers this warp's strip of a piece of dQ. Without bulk_dq, a step's pieces share one permit.
-  template <bool kFirstPiece = true, bool kLastPiece = true>
-  FA_DEVICE void deliver_dq(DqPiece& dq, int across) {
-    if (Config::bulk_dq || kFirstPiece) await_permit();
-    const Step step = permits_.slot().step();
-    const int strip = Shared::first_dq_strip(warpgroup()) + warp_ % kWarpgroupWarps;
+  // Waits until a piece of dQ may be delivered, and returns whether this CTA finishes its sum.
+  FA_DEVICE bool await_dq_permit() {
+    await_permit();
+    return Config::fused_convert && ptx::any_lane(permits_.slot().step().dq.finishes);
+  }
+
+  // Delivers this warp's strip of a piece. Without bulk_dq, a step's pieces share one permit.
+  template <bool kLastPiece = true>
+  FA_DEVICE void deliver_dq(DqPiece& dq, int across, bool finishes) {
     const int col = across * kPieceCols, cols = kWidth % kDqCols ? kWidth - col : kDqCols;
-    Addend addend = step.dq;
-    addend.finishes = Config::fused_convert && ptx::any_lane(addend.finishes);
-    if (Config::bulk_dq && !addend.finishes) {
+    if (Config::bulk_dq && !finishes) {
       stage_dq(dq, cols);
-    } else if (ptx::any_lane(strip * kFragmentRows < step.rows)) {
-      typename Shared::DqSums(params_.common.dq_sums, step.first_strip + strip)
-          .contribute(addend, dq, half_col() + col, cols);
-      if (addend.finishes) {
-        store_scaled(params_.d_q, query_run(queue_.front(), step, strip * kFragmentRows), dq,
-                     half_col() + col);
-      }
+    } else {
+      contribute_dq(dq, half_col() + col, cols, finishes);
     }
     if (Config::bulk_dq || kLastPiece) report_delivery();
   }
@@ -190,6 +194,23 @@ class Consumer {
   typename Shared::VRing v_ring_ = Shared::v_ring();
 
  private:
+  template <class Left, class Right>
+  FA_DEVICE void issue_scores(Scores& d, const Left& a, Right b, Picker& picker) {
+    trace_.mark(Phase::multiply);
+    if constexpr (kIsWide<Config>) {
+      stream_scores(d, a, b);
+    } else {
+      if constexpr (Shared::kFolds) ptx::pin(picker.slices);
+      issue([&] {
+        multiply_transposed<Element>(d, a, b);
+        if constexpr (Shared::kFolds) {
+          const u64 terms = steps_.slot().stats().descriptor();
+          ptx::wgmma<bf16, false>(d.values, picker.slices[0], terms, true);
+        }
+      });
+    }
+  }
+
   // For a wide head, as the panels of b arrive. The two halves are summed apart, so that the result
   // has the same bits whichever of them comes first.
   template <class Tile, class Right>
@@ -220,6 +241,18 @@ class Consumer {
     multiply_half(d, half(), [&] { panels.advance(); });
     finish<0>(d.values);
     d.add(other);
+  }
+
+  FA_DEVICE void contribute_dq(DqPiece& dq, int col, int cols, bool finishes) const {
+    Step step = permits_.slot().step();
+    step.dq.finishes = finishes;
+    const int strip = Shared::first_dq_strip(warpgroup()) + warp_ % kWarpgroupWarps;
+    if (!ptx::any_lane(strip * kFragmentRows < step.rows)) return;
+    typename Shared::DqSums(params_.common.dq_sums, step.first_strip + strip)
+        .contribute(step.dq, dq, col, cols);
+    if (finishes) {
+      store_scaled(params_.d_q, query_run(queue_.front(), step, strip * kFragmentRows), dq, col);
+    }
   }
 
   // Leaves a piece in this warp's staging buffer, for the sum warp to send.
@@ -280,6 +313,7 @@ class Consumer {
   const MappedParams& params_;
   u32 warp_;
   typename Gradient::Inputs inputs_;
+  Picker shift_picker_, delta_picker_;  // folded_stats. They must outlast their products
   typename Shared::Permits permits_ = Shared::permits(warpgroup());
   typename Shared::Queue queue_ = Shared::queue();
 };

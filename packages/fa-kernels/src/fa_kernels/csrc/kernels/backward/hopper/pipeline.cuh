@@ -58,6 +58,10 @@ struct Pipeline {
   static constexpr int kValueCols = kValueWidth<Config, Traits> / kHalves<Config>;
   static_assert(!kIsWide<Config> || Config::stages == 1, "a wide head needs stages 1");
   static constexpr bool kSplitsKeys = Config::B_c == 2 * kWarpgroupRows;
+  static constexpr bool kFolds = kFoldsStats<Config, Traits>;
+  // Only a native width leaves the registers.
+  static constexpr bool kHoldsV =
+      Config::v_in_registers && kIsPlain<Traits> && kWidth < Config::d_head;
 
   using QTile = SharedTile<Element, Config::B_r, kWidth>;
   using DoTile = SharedTile<Element, Config::B_r, kValueCols>;
@@ -65,7 +69,8 @@ struct Pipeline {
   using VTile = SharedTile<Element, Config::B_c, kValueWidth<Config, Traits>>;
   using DsTile = SharedTile<Element, Config::B_c, Config::B_r>;
 
-  using StepRing = Ring<StepInfo<Config::B_r>, Config::stages>;
+  using Info = StepInfo<Config::B_r, kFolds>;
+  using StepRing = Ring<Info, Config::stages>;
   using KRing = Ring<KTile, Config::k_stages>;
   using VRing = Ring<VTile, 1>;
   // Only for a wide head. A slot is a panel of Q's tile, and stands for the same of dO's too.
@@ -114,7 +119,8 @@ struct Pipeline {
 
  private:
   static constexpr int kInfoOffset = kStagingOffset + kConsumerWarps * kStagingBytes;
-  static constexpr int kQueueOffset = kInfoOffset + StepRing::kBytes;
+  static constexpr int kQueueOffset =
+      kInfoOffset + Config::stages * StepInfo<Config::B_r, Config::folded_stats>::kBytes;
   static constexpr int kPermitOffset = kQueueOffset + Queue::kBytes;
   static constexpr int kStepBarriers = kPermitOffset + kConsumers * Permits::kBytes;
   static constexpr int kKBarriers = kStepBarriers + StepRing::kBarrierBytes;

@@ -58,24 +58,34 @@ class Producer {
     const auto info = ring.acquire_empty();
     if (ptx::elect_one()) {
       const u32 full = ring.full_barrier();
-      ptx::store_shared(info.address, step);
+      ptx::store_shared(info.step_address(), step);
+      const void* stats = find_stats(info, step);
       ptx::mbarrier_arrive_expecting(full, q.kBytes + d_o.kBytes + info.stats().kBytes);
       params_.q.template load<Config::B_r>(q, 0, rows, full);
       params_.d_o.template load<Config::B_r>(d_o, 0, rows, full);
-      const RowStats* stats = schedule().stats_of(queue_.front(), step);
       ptx::bulk_load(info.stats().address, stats, info.stats().kBytes, full);
     }
     ring.advance();
+  }
+
+  FA_DEVICE const void* find_stats(typename Shared::Info info, const Step& step) const {
+    const i64 strip = schedule().stats_index(queue_.front(), step);
+    const RowStats* stats = params_.common.stats + strip;
+    if constexpr (Shared::kFolds) {
+      ptx::store_shared(info.stats().rest_address(), stats);
+      return params_.common.stat_terms + strip * kFragmentRows;
+    }
+    return stats;
   }
 
   // A wide head's step: its info, then the panels of the other half, then those of the own half.
   FA_DEVICE void stream_step(typename Shared::StepRing& ring, const Step& step) const {
     const auto info = ring.acquire_empty();
     if (ptx::elect_one()) {
-      ptx::store_shared(info.address, step);
+      ptx::store_shared(info.step_address(), step);
       ptx::mbarrier_arrive_expecting(ring.full_barrier(), info.stats().kBytes);
-      const RowStats* stats = schedule().stats_of(queue_.front(), step);
-      ptx::bulk_load(info.stats().address, stats, info.stats().kBytes, ring.full_barrier());
+      ptx::bulk_load(info.stats().address, find_stats(info, step), info.stats().kBytes,
+                     ring.full_barrier());
     }
     ring.advance();
 

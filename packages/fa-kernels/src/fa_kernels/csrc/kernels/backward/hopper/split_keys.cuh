@@ -25,6 +25,7 @@ class SplitKeys : Consumer<Config, Traits> {
       dv_.clear();
       if (steps > 0) {
         v_ring_.acquire();
+        if constexpr (Shared::kHoldsV) v_ring_.slot().load(values_, this->key_row());
         k_ring_.acquire();
         if constexpr (Config::late_dq) {
           late_step<false>(steps == 1);
@@ -49,6 +50,7 @@ class SplitKeys : Consumer<Config, Traits> {
     Scores gains, d_weights;
     Rounded weights = start_step(gains, d_weights);
     Rounded d_scores = write_ds(gains, d_weights, weights);
+    ptx::async_proxy_fence();
     announce_ds(last);
 
     DqPiece dq;
@@ -58,7 +60,7 @@ class SplitKeys : Consumer<Config, Traits> {
     Base::issue_update(dk_, d_scores, Shared::q(steps_.stage()));
     finish<1>(dv_.values, weights.slices, dq.values);
     if (last) k_ring_.release();
-    this->deliver_dq(dq, across());
+    this->deliver_dq(dq, across(), this->await_dq_permit());
     trace_.mark(Phase::multiply);
     finish<0>(dk_.values, d_scores.slices);
     this->release_step();
@@ -78,9 +80,15 @@ class SplitKeys : Consumer<Config, Traits> {
     if constexpr (kOwesDq) issue_dq(dq);
     Base::issue_update(dv_, weights, Shared::d_o(steps_.stage()));
     Base::issue_update(dk_, d_scores, Shared::q(steps_.stage()));
-    if constexpr (kOwesDq) finish<2>(dq.values);
-    announce_ds(last);
-    if constexpr (kOwesDq) this->deliver_dq(dq, across());
+    ptx::async_proxy_fence();
+    if constexpr (kOwesDq) {
+      const bool finishes = this->await_dq_permit();
+      finish<2>(dq.values);
+      announce_ds(last);
+      this->deliver_dq(dq, across(), finishes);
+    } else {
+      announce_ds(last);
+    }
     trace_.mark(Phase::multiply);
     finish<0>(dv_.values, weights.slices, dk_.values, d_scores.slices);
     this->release_step();
@@ -92,18 +100,26 @@ class SplitKeys : Consumer<Config, Traits> {
     issue_dq(dq);
     finish<0>(dq.values);
     k_ring_.release();
-    this->deliver_dq(dq, across());
+    this->deliver_dq(dq, across(), this->await_dq_permit());
   }
 
   // Issues S and dP, and returns P. Some modifiers need dP's registers until P is done.
   FA_DEVICE Rounded start_step(Scores& gains, Scores& d_weights) {
     steps_.acquire();
-    const auto d_o = Shared::d_o(steps_.stage());
-    this->issue_scores(gains, k_ring_.slot(), Shared::q(steps_.stage()));
-    if constexpr (!kIsCrowded) this->issue_scores(d_weights, v_ring_.slot(), d_o);
+    this->issue_s(gains);
+    if constexpr (!kIsCrowded) issue_dp(d_weights);
     const Rounded weights = this->template recompute_weights<kIsCrowded ? 0 : 1, false>(gains);
-    if constexpr (kIsCrowded) this->issue_scores(d_weights, v_ring_.slot(), d_o);
+    if constexpr (kIsCrowded) issue_dp(d_weights);
     return weights;
+  }
+
+  FA_DEVICE void issue_dp(Scores& d_weights) {
+    if constexpr (Shared::kHoldsV) {
+      ptx::pin(values_.slices);
+      Base::issue_dp(d_weights, values_);
+    } else {
+      Base::issue_dp(d_weights, this->own_rows(v_ring_.slot()));
+    }
   }
 
   // dS goes to one of two buffers. This one is free: every warp has since announced another dS, and
@@ -119,8 +135,8 @@ class SplitKeys : Consumer<Config, Traits> {
     return d_scores;
   }
 
+  // After a proxy fence.
   FA_DEVICE void announce_ds(bool last) {
-    ptx::async_proxy_fence();
     ptx::sync_warp();
     if (ptx::lane_index() == 0) ptx::mbarrier_arrive(Shared::ds_barrier());
     parity_ ^= 1;
@@ -142,6 +158,7 @@ class SplitKeys : Consumer<Config, Traits> {
 
   Accumulator<kHeadWidth<Config, Traits>> dk_;
   Accumulator<Shared::kValueCols> dv_;
+  Operand<Element, Shared::kValueCols> values_;  // v_in_registers
   u32 parity_ = 0;
 };
 

@@ -60,7 +60,7 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE void value_step(Accumulator<Shared::kValueCols>& dv, bool last) {
     steps_.acquire();
     Scores scores;
-    this->issue_scores(scores, k_ring_.slot(), Shared::q(steps_.stage()));
+    this->issue_s(scores);
     Rounded weights = this->template recompute_weights<0>(scores);
     this->store_rows(gains_tile(), to_operand<Element>(scores));
     ptx::barrier_arrive(kGainsReady + gains_slot(), kParties);
@@ -87,7 +87,7 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE void key_step(Accumulator<Base::kWidth>& dk, bool last) {
     steps_.acquire();
     Scores d_weights;
-    this->issue_scores(d_weights, v_ring_.slot(), Shared::d_o(steps_.stage()));
+    this->issue_dp(d_weights, this->own_rows(v_ring_.slot()));
     this->gradient().prepare(this->place());
     finish<0>(d_weights.values);
     if (last) v_ring_.release();
@@ -137,14 +137,16 @@ class SplitRoles : Consumer<Config, Traits> {
   // One or two pieces, after which kLater more groups were issued.
   template <int kLater, int kPieces>
   FA_DEVICE void deliver_pieces(DqPiece (&dq)[kPieces], int first_panel, bool last) {
+    const bool finishes = this->await_dq_permit();
     if constexpr (kPieces == 2) {
       finish<kLater + 1>(dq[0].values);
-      this->template deliver_dq<true, false>(dq[0], first_panel);
+      this->template deliver_dq<false>(dq[0], first_panel, finishes);
+      if constexpr (Config::bulk_dq) this->await_dq_permit();
     }
     trace_.mark(Phase::multiply);
     finish<kLater>(dq[kPieces - 1].values);
     if (last) k_ring_.release();
-    this->template deliver_dq<kPieces == 1, true>(dq[kPieces - 1], first_panel + kPieces - 1);
+    this->deliver_dq(dq[kPieces - 1], first_panel + kPieces - 1, finishes);
   }
 };
 

@@ -133,9 +133,10 @@ class Kernel {
   FA_DEVICE void request_step(const Step& step, int stage) const {
     constexpr int kChunks = SharedStats<Config::B_r>::kBytes / sizeof(Chunk);
     static_assert(kChunks <= kThreads, "each thread copies one chunk of the stats");
-    const Chunk* stats = reinterpret_cast<const Chunk*>(Steps{params_}.stats_of(block(), step));
+    const Chunk* stats =
+        reinterpret_cast<const Chunk*>(params_.stats + Steps{params_}.stats_index(block(), step));
     const int i = ptx::thread_index();
-    if (i == 0) ptx::store_shared(info(stage).address, step);
+    if (i == 0) ptx::store_shared(info(stage).step_address(), step);
     if (i < kChunks) ptx::copy_async(info(stage).stats().address + i * sizeof(Chunk), stats + i);
     Copy::request(q(stage), query_rows(problem().q, step), Extent{step.rows, problem().d_head});
     Copy::request(d_o(stage), query_rows(params_.d_o, step), Extent{step.rows, problem().d_value});
