@@ -22,9 +22,15 @@ def test_every_gpu_has_a_default_that_the_search_includes(arch, d_head):
 
 
 def test_the_search_varies_every_field_that_only_changes_the_speed():
-    configs = [c for c in get_kernel_configs("backward") if (c.FAMILY, c.d_head) == ("hopper", 128)]
-    fixed = {f.name for f in fields(configs[0]) if len({getattr(c, f.name) for c in configs}) == 1}
-    assert fixed == {"d_head", "B_r", "B_c", "deterministic"}
+    def fixed(d_head):
+        configs = [
+            c for c in get_kernel_configs("backward") if c.FAMILY == "hopper" and c.d_head == d_head
+        ]
+        return {
+            f.name for f in fields(configs[0]) if len({getattr(c, f.name) for c in configs}) == 1
+        }
+
+    assert fixed(128) & fixed(256) == {"d_head", "B_r", "B_c", "deterministic"}
 
 
 def test_a_family_can_be_asked_for():

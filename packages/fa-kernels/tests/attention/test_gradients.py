@@ -40,6 +40,12 @@ def test_a_scale_that_is_not_positive(fa, scale):
     fa.check_gradients(*fa.qkv(150), softmax_scale=scale, causal=True)
 
 
+@pytest.mark.parametrize("scale", [1e-15, 1e-30])
+def test_a_tiny_scale(fa, scale):
+    q, k, v = fa.qkv(150, 90)
+    fa.check_gradients(q * scale**-0.5 / 8, k * scale**-0.5, v, causal=True, softmax_scale=scale)
+
+
 def test_softcap(fa):
     fa.check_gradients(*fa.qkv(150), softmax_scale=0.5, softcap=3.0)
 

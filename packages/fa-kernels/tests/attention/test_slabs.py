@@ -2,12 +2,15 @@
 
 import contextlib
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 import fa_kernels
+from fa_configs import DType
+from fa_configs.defaults import default_backward_config
 from fa_kernels.planning import backward, dispatch, slabs
 from fa_kernels.planning.backward import BackwardPlanner
 from fa_kernels.planning.cuts import Work
@@ -16,10 +19,10 @@ from fa_kernels.tools import Target
 
 
 @contextlib.contextmanager
-def slabs_of(stacks, blocks, chunk_blocks):
+def slabs_of(stacks, blocks, split_blocks):
     def choose(work, most_blocks, _):
         own = min(blocks, work.key_blocks)
-        return slabs.Slabs(stacks, own, min(most_blocks, own), chunk_blocks)
+        return slabs.Slabs(stacks, own, min(most_blocks, own), split_blocks)
 
     dispatch.forget_plans()
     with mock.patch.object(backward, "choose_slabs", choose):
@@ -40,7 +43,7 @@ def test_tiles_of_a_pair_may_see_different_keys(fa_hopper):
     fa_hopper.check_gradients(*fa_hopper.qkv(300, d=160), causal=True, attention_chunk=64)
 
 
-def test_chunks_are_summed_in_one_order():
+def test_splits_are_summed_in_one_order():
     torch.manual_seed(0)
     tensors = torch.randn(4, 1, 300, 1, 256).bfloat16()
     named = dict(zip("qkv", tensors, strict=False), d_o=tensors[3], o=tensors[3])
@@ -51,6 +54,22 @@ def test_chunks_are_summed_in_one_order():
             results = dispatch.execute(BackwardPlanner, call, Options())
         sums.add(results["dq_sums"].numpy().tobytes())
     assert len(sums) == 1 and results["dq_sums"].numel()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_real_slabs_give_what_the_main_kernel_alone_gives(causal):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    *tensors, d_o = torch.randn(4, 1, 13_000, 3, 256, dtype=torch.bfloat16, device="cuda")
+
+    def gradients(config):
+        leaves = [x.clone().requires_grad_() for x in tensors]
+        out = fa_kernels.flash_attn_func(*leaves, causal=causal, config=config)
+        return torch.autograd.grad(out, leaves, d_o)
+
+    alone = replace(default_backward_config("sm_90a", DType.BF16, 256), dq_kernel=False)
+    torch.testing.assert_close(gradients(None), gradients(alone), atol=1e-4, rtol=2**-7)
 
 
 def test_slabs_cover_every_block_once_and_keep_to_their_memory():
@@ -70,7 +89,7 @@ def test_slabs_cover_every_block_once_and_keep_to_their_memory():
         assert chosen.row_tiles >= min(most_blocks, chosen.key_blocks)
         each = list(chosen.each(work))
         assert sum(len(some) * len(run) for some, run in each) == stacks * blocks
-        assert all(run.start % chosen.chunk_blocks == 0 for _, run in each)
+        assert all(run.start % chosen.split_blocks == 0 for _, run in each)
 
 
 @pytest.mark.parametrize("length", [32_768, 160_000])

@@ -141,7 +141,7 @@ class BackwardPlanner(Planner):
         if slabs:
             workspace["slab"] = Buffer((slabs.size_bytes(work),), torch.uint8)
         cut_heads = min(cut.tail_stacks or call.kv_heads, call.kv_heads) if cut.parts > 1 else 0
-        self._add_sums(plan, strips, slabs.chunk_blocks if slabs else 1, cut_heads)
+        self._add_sums(plan, strips, slabs.split_blocks if slabs else 1, cut_heads)
         if call.is_ragged:
             plan.launches.append(self._auxiliary.start_ragged(plan, params.problem))
         plan.launches.append(Launch(self._preprocess, params, padded))
@@ -169,7 +169,7 @@ class BackwardPlanner(Planner):
         for stacks, blocks in slabs.each(work):
             main = BackwardParams.from_buffer_copy(params)
             ranges = (stacks.start, stacks.stop), (blocks.start, blocks.stop)
-            main.slab = None, *ranges, slabs.row_tiles, slabs.chunk_blocks
+            main.slab = None, *ranges, slabs.row_tiles, slabs.split_blocks
             main.tickets = parts * len(stacks) * len(blocks)
             dq = DqParams(common=main)
             dq.common.tickets = slabs.dq_tickets(work, stacks, blocks)

@@ -11,7 +11,7 @@ from fa_kernels.planning.cuts import Work
 TILE_BYTES = 64 * 64 * 2
 MIN_SLAB_BYTES = 256 << 20  # enough work for a pair of launches that their ends cost little
 SECTION_BYTES = 16 << 20  # of K, which the second kernel should find in L2
-CHUNK_COST = 6  # adding a chunk's dQ to its sum, in products of one block
+SPLIT_COST = 6  # adding a split's dQ to its sum, in products of one block
 
 
 class Slabs(NamedTuple):
@@ -20,7 +20,7 @@ class Slabs(NamedTuple):
     stacks: int
     key_blocks: int
     row_tiles: int
-    chunk_blocks: int
+    split_blocks: int
 
     def size_bytes(self, work: Work) -> int:
         return self.stacks * work.group * work.query_tiles * self.row_tiles * TILE_BYTES
@@ -33,12 +33,12 @@ class Slabs(NamedTuple):
         return product(_runs(work.stacks, self.stacks), _runs(work.key_blocks, self.key_blocks))
 
     def dq_tickets(self, work: Work, stacks: range, blocks: range) -> int:
-        """One for each chunk and each pair of query tiles."""
-        chunks = ceil_div(len(blocks), self.chunk_blocks)
-        return chunks * len(stacks) * work.group * ceil_div(work.query_tiles, 2)
+        """One for each split and each pair of query tiles."""
+        splits = ceil_div(len(blocks), self.split_blocks)
+        return splits * len(stacks) * work.group * ceil_div(work.query_tiles, 2)
 
     def dq_section_heads(self, work: Work, block_bytes: int) -> int:
-        stacks = max(SECTION_BYTES // (self.chunk_blocks * block_bytes), 1)
+        stacks = max(SECTION_BYTES // (self.split_blocks * block_bytes), 1)
         return _even_share(self.stacks, stacks) * work.group
 
 
@@ -52,14 +52,14 @@ def choose_slabs(work: Work, most_blocks: int, sums_bytes: int) -> Slabs:
         stacks, blocks = 1, _even_share(work.key_blocks, room)
     row_tiles = min(most_blocks, blocks)
 
-    # Few queries leave SMs idle unless their keys are shared out. Chunks add one after the other.
+    # Few queries leave SMs idle unless their keys are shared out. Splits add one after the other.
     items = stacks * work.group * ceil_div(work.query_tiles, 2)
-    chunks = max(min(work.slots // items, math.isqrt(row_tiles // CHUNK_COST)), 1)
-    if chunks == 1:
+    splits = max(min(work.slots // items, math.isqrt(row_tiles // SPLIT_COST)), 1)
+    if splits == 1:
         return Slabs(stacks, blocks, row_tiles, blocks)
     if blocks == work.key_blocks:
-        return Slabs(stacks, blocks, row_tiles, ceil_div(row_tiles, chunks))
-    return Slabs(stacks, blocks // chunks * chunks, row_tiles, blocks // chunks)
+        return Slabs(stacks, blocks, row_tiles, ceil_div(row_tiles, splits))
+    return Slabs(stacks, blocks // splits * splits, row_tiles, blocks // splits)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -20,18 +20,18 @@ constexpr bool kFoldsStats = Config::folded_stats && kIsPlain<Traits> && !kIsWid
 // One query's row of the right operand.
 struct alignas(16) StatTerms {
   // Three terms that sum to a float exactly, and a fourth that no product picks.
-  struct Split {
+  struct Terms {
     u32 pairs[2];
 
-    static FA_DEVICE Split of(float x, float fourth = 0) {
+    static FA_DEVICE Terms of(float x, float fourth = 0) {
       const float high = ptx::truncate_to_bf16(x), middle = ptx::truncate_to_bf16(x - high);
       return {ptx::pack<bf16>(high, middle), ptx::pack<bf16>(x - high - middle, fourth)};
     }
   };
   enum Field { kShift, kDelta };
 
-  Split shift;  // -shift / scale. Its fourth term is not 0 if the strip has references
-  Split delta;  // -delta
+  Terms shift;  // -shift / scale. Its fourth term is not 0 if the strip has references
+  Terms delta;  // -delta
 
   // The left operand, whose every row picks one field. A lane holds one pair of each row.
   static FA_DEVICE Operand<bf16, kSliceCols> picker(Field field) {

@@ -96,7 +96,7 @@ struct Preprocess {
   FA_DEVICE void write_terms(int row, float shift, float delta, bool huge) const {
     const float finite = shift > kMaxFoldedShift ? kMaxFoldedShift : shift;
     const float folded = huge ? 0 : -finite / ScoreModifier<Traits>::scale_log2(params.problem);
-    const StatTerms terms{StatTerms::Split::of(folded, huge), StatTerms::Split::of(-delta)};
+    const StatTerms terms{StatTerms::Terms::of(folded, huge), StatTerms::Terms::of(-delta)};
     ptx::store_global(params.stat_terms + index<Config::B_r>() * kFragmentRows + row, terms);
   }
 

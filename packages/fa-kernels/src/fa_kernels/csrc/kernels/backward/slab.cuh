@@ -16,7 +16,7 @@ struct Slab {
   Range kv_heads;  // counted through the whole batch
   Range blocks;
   int row_tiles;     // the most blocks of the slab that one tile of queries visits
-  int chunk_blocks;  // the second kernel multiplies this many at a time. They divide blocks.begin
+  int split_blocks;  // the second kernel multiplies this many at a time. They divide blocks.begin
 
   // A tile visits neighbouring blocks, so no two of them get the same place.
   FA_DEVICE i64 tile_index(const Problem& problem, int batch, int head, int tile, int block) const {

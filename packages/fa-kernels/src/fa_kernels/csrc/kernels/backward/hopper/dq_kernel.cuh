@@ -41,7 +41,7 @@ struct DqKernel {
   using Staging = OutputStaging<Element, 128>;
   using Sums = StripSums<Config::d_head, 4>;
 
-  // Two tiles of queries of one head, against one chunk of the blocks that they visit.
+  // Two tiles of queries of one head, against one split of the blocks that they visit.
   struct alignas(16) Item {
     int batch, head, first_tile;
     Range blocks;  // of either tile
@@ -92,12 +92,12 @@ struct DqKernel {
   KRing k_ring{ptx::shared_base() + DsRing::kBytes, ptx::shared_base() + kKBarriers};
 
  private:
-  // Chunks come in order, so a sum waits only for lower tickets. Within one, the last queries come
+  // Splits come in order, so a sum waits only for lower tickets. Within one, the last queries come
   // first: under a causal mask they have the most to do.
   FA_DEVICE Item item_of(int ticket) const {
     const int heads = slab.kv_heads.size() * problem.group;
     const int pairs = ceil_div(problem.seq_q, kConsumers * kRows);
-    const int chunk = slab.blocks.begin / slab.chunk_blocks + ticket / (heads * pairs);
+    const int split = slab.blocks.begin / slab.split_blocks + ticket / (heads * pairs);
     const auto cell =
         in_sections(ticket % (heads * pairs), heads, pairs, params.common.section_stacks);
     const int head = slab.kv_heads.begin * problem.group + cell.stack;
@@ -109,13 +109,13 @@ struct DqKernel {
       const Range all = walk_keys<kRows>(Visibility<Traits>{problem, sequence},
                                          {first_query, first_query + kRows}, item.head)
                             .steps();
-      const Range own{max(all.begin, chunk * slab.chunk_blocks),
-                      min(all.end, (chunk + 1) * slab.chunk_blocks)};
+      const Range own{max(all.begin, split * slab.split_blocks),
+                      min(all.end, (split + 1) * slab.split_blocks)};
       if (first_query >= sequence.seq_q || own.size() <= 0) continue;
       item.blocks = {item ? item.blocks.begin : own.begin, own.end};
       item.blocks_of[i] = own;
-      item.addend_of[i] = Addend::in_order(chunk - all.begin / slab.chunk_blocks,
-                                           (all.end - 1) / slab.chunk_blocks - chunk);
+      item.addend_of[i] = Addend::in_order(split - all.begin / slab.split_blocks,
+                                           (all.end - 1) / slab.split_blocks - split);
     }
     return item;
   }
