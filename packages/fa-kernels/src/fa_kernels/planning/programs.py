@@ -53,7 +53,7 @@ from fa_kernels.programs.expression import (
     nodes_of,
 )
 from fa_kernels.programs.program import CAPTURED, Captured, Program, read_program
-from fa_kernels.programs.unrolling import ALL_COLUMNS, columns_per_trip
+from fa_kernels.programs.unrolling import ALL_COLUMNS, columns_per_trip, is_worth_packing
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
 
 if TYPE_CHECKING:
@@ -149,9 +149,12 @@ class ProgramPlanner:
         return config
 
     def compiled_into(self, source: KernelSource, config: KernelConfig | None) -> KernelSource:
-        """With no `config`, the kernel follows no lists, and so must look each block up."""
-        program = self._program_for(config)
-        return with_definitions(source, write_program(program, backward=self._backward))
+        """With no `config`, the kernel follows no lists, and so must look each block up.
+
+        That is the backward pass's first kernel, whose rows are queries, as in the forward pass.
+        """
+        backward = self._backward and config is not None
+        return with_definitions(source, write_program(self._program_for(config), backward=backward))
 
     def _program_for(self, config: KernelConfig | None) -> Program:
         size = self._program.block_size
@@ -255,7 +258,9 @@ class ProgramPlanner:
         self, sizes: Sizes, tensors: Tensors, config: KernelConfig, batches: int, heads: int
     ) -> bool:
         """`batches` and `heads` have lists of their own. A mask_mod may tell more apart."""
-        if self._backward or self._program.score_hides or config.B_c > MAX_PACKED_KEYS:
+        if self._backward or config.B_c > MAX_PACKED_KEYS:
+            return False
+        if not is_worth_packing(self._program_for(config).mask):
             return False
         varies = functools.partial(_varies, tensors, self._program.mask)
         if (batches < sizes.batch and varies(BATCH)) or (heads < sizes.heads and varies(HEAD)):

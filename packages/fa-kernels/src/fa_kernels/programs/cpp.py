@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fa_kernels.programs.derivative import ONE, ZERO, derivative
 from fa_kernels.programs.expression import INTEGERS, KEY, QUERY, SCORE, Node, nodes_of
-from fa_kernels.programs.factors import factored
+from fa_kernels.programs.factors import Factored, factored
 from fa_kernels.programs.flatness import LAST, flat_along
 from fa_kernels.programs.program import Program
 from fa_kernels.programs.unrolling import (
@@ -16,6 +16,7 @@ from fa_kernels.programs.unrolling import (
     is_inlined,
     is_long_operation,
     is_short_when_flat,
+    is_worth_packing,
 )
 
 _STORED = {"bool": "u8", "uint8": "u8", "int8": "signed char", "int16": "short", "int32": "int"}
@@ -91,16 +92,17 @@ def learns_from_score(program: Program) -> bool:
 def write_program(program: Program, *, backward: bool = False) -> str:
     score, mask = program.score, program.mask
     parts = factored(SCORE if score is None else score)
-    slope = parts.slope if backward else ONE
     partials = learnt_loads(program) if backward else {}
     score_matrix, mask_matrix = (_find_matrix(program, root) for root in (score, mask))
+    column = QUERY if backward else KEY
+    inlined = is_inlined(score) and is_inlined(mask)
     flat = None
-    if score is not None and is_inlined(score) and is_short_when_flat(score):
-        flat = flat_along(score, QUERY if backward else KEY)
+    if score is not None and inlined and score_matrix is None and is_short_when_flat(score):
+        flat = flat_along(score, column)
     constants = {
         "bool kScores": score is not None,
         "bool kMasks": mask is not None,
-        "bool kHasDerivative": slope is not ONE,
+        "bool kHasDerivative": backward and has_derivative(program),
         "int kGradients": len(partials),
         "bool kLearnsEachScore": all({QUERY, KEY} <= {*load.args} for load in partials),
         "bool kLearnsFromScore": backward and learns_from_score(program),
@@ -109,44 +111,74 @@ def write_program(program: Program, *, backward: bool = False) -> str:
         "int kScoreColumns": columns_per_trip(score),
         "int kMaskColumns": columns_per_trip(mask),
         "bool kMayBeFlat": flat is not None,
+        "bool kInlined": inlined,
+        "bool kMayPackMask": is_worth_packing(mask),
         "float kScoreFactor": parts.inner,
         "float kLogitFactor": parts.outer,
     }
     lines = [f"static constexpr {name} = {str(x).lower()};" for name, x in constants.items()]
 
-    if score is not None:
-        body = _Body(program, score_matrix, parts.scaled, is_inlined(score))
-        body.lines.append(f"return {{{body.name(parts.core)}, {body.name(slope)}}};")
-        lines += body.function("Logit score", ", float score, u16 entry")
+    if score is None:
+        lines.append("struct Terms {};")
+    else:
+        lines += _score_functions(program, parts, partials, column)
     if flat is not None:
-        body = _Body(program, None)
-        body.lines.append(f"return {body.name(flat)};")
-        lines += body.function("bool is_flat", ", int last")
-    if partials:
-        body = _Body(program, score_matrix, parts.scaled, is_inlined(score))
-        for i, (load, by) in enumerate(partials.items()):
-            # The derivative may be NaN where a score is hidden.
-            term = "d_logit" if by is ONE else f"d_logit == 0 ? 0 : d_logit * {body.name(by)}"
-            body.lines.append(f"sums[{i}].add({body.gradient_address(load)}, {term});")
-        parameters = ", float score, u16 entry, float d_logit, Sum* sums"
-        lines += [
-            "template <class Sum>",
-            *body.function("void learn", parameters),
-        ]
+        body = _Body(program)
+        lines += body.function("bool is_flat", "Position at, int last", body.name(flat))
     if mask is not None:
-        body = _Body(program, mask_matrix, inlined=is_inlined(mask))
-        body.lines.append(f"return {body.name(mask)};")
-        lines += body.function("bool shows", ", u16 entry")
+        body = _Body(program, mask_matrix, is_inlined(mask))
+        lines += body.function("bool shows", "Position at, u16 entry", body.name(mask))
     for name, matrix in (("score_matrix", score_matrix), ("mask_matrix", mask_matrix)):
         if matrix is not None:
-            body = _Body(program, None)
-            body.lines.append(f"return {body.matrix(matrix)};")
-            lines += body.function(f"Matrix {name}", "")
+            body = _Body(program)
+            lines += body.function(f"Matrix {name}", "Position at", body.matrix(matrix))
     members = "".join(f"  {line}\n" for line in lines)
     return (
         '#include "attention/program_library.cuh"\n\n'
         f"template <>\nstruct fa::Program<true> {{\n{members}}};\n"
     )
+
+
+def _score_functions(
+    program: Program, parts: Factored, partials: dict[Node, Node], column: Node
+) -> list[str]:
+    """The last stages come first, since they decide which terms the earlier ones must leave."""
+    terms: dict[Node, str] = {}
+
+    def stage_of(node: Node) -> int:
+        return 2 if "score" in node.inputs else int(column.value in node.inputs)
+
+    def body_of(stage: int) -> _Body:
+        def given(node: Node) -> str | None:
+            if node is parts.scaled:
+                return "score"
+            if node.op == "constant" or stage_of(node) >= stage:
+                return None
+            return "terms." + terms.setdefault(node, f"t{len(terms)}")
+
+        return _Body(
+            program, _find_matrix(program, program.score), is_inlined(program.score), given
+        )
+
+    body, parameters = body_of(2), "const Terms& terms, float score"
+    slope = parts.slope if column is QUERY else ONE
+    lines = body.function(
+        "Logit score", parameters, f"{{{body.name(parts.core)}, {body.name(slope)}}}"
+    )
+    if partials:
+        body = body_of(2)
+        for i, (load, by) in enumerate(partials.items()):
+            # The derivative may be NaN where a score is hidden.
+            term = "d_logit" if by is ONE else f"d_logit == 0 ? 0 : d_logit * {body.name(by)}"
+            body.lines.append(f"sums[{i}].add({body.gradient_address(load)}, {term});")
+        lines += body.function("void learn", f"{parameters}, float d_logit, auto* sums")
+    for stage, name, entry in ((1, "column", "u16 entry, "), (0, "row", "")):
+        body = body_of(stage)
+        for node in [node for node in terms if stage_of(node) == stage]:
+            body.lines.append(f"terms.{terms[node]} = {body.name(node)};")
+        lines += body.function(f"void add_{name}_terms", f"Position at, {entry}Terms& terms")
+    members = (f"  {_cpp_type(node)} {name};" for node, name in terms.items())
+    return ["", "struct Terms {", *members, "};", *lines]
 
 
 def _find_matrix(program: Program, root: Node | None) -> Node | None:
@@ -184,28 +216,37 @@ def _literal(node: Node) -> str:
 
 
 class _Body:
-    """A function's statements, one for each node."""
+    """A function's statements, one for each node. `given` names those that come from outside."""
 
     def __init__(
-        self, program: Program, matrix: Node | None, score: Node = SCORE, inlined: bool = True
+        self,
+        program: Program,
+        matrix: Node | None = None,
+        inlined: bool = True,
+        given: Callable[[Node], str | None] = {LAST: "last"}.get,
     ) -> None:
-        self._inlined = inlined
         self._program, self._matrix, self._words = program, matrix, words_of(program)
-        self._names: dict[Node, str] = {SCORE: "", score: "score", LAST: "last"}
+        self._inlined, self._given = inlined, given
+        self._names: dict[Node, str] = {}
         self.lines = ["const i64* words = problem.program_words;"]
 
-    def function(self, head: str, parameters: str) -> list[str]:
+    def function(self, head: str, parameters: str, result: str = "") -> list[str]:
         kind = "FA_DEVICE" if self._inlined else "FA_NOT_INLINED"
-        signature = f"static {kind} {head}(const Problem& problem, Position at{parameters}) {{"
-        return ["", signature, *(f"  {line}" for line in self.lines), "}"]
+        lines = [*self.lines, f"return {result};"] if result else self.lines
+        signature = f"static {kind} {head}(const Problem& problem, {parameters}) {{"
+        return ["", signature, *(f"  {line}" for line in lines), "}"]
 
     def name(self, root: Node) -> str:
-        for node in nodes_of(root):
-            if node not in self._names:
-                value = self._value(node)
-                self._names[node] = name = f"x{len(self._names)}"
-                self.lines.append(f"const {_cpp_type(node)} {name} = {value};")
+        for node in nodes_of(root, skip=self._is_named):
+            value = self._value(node)
+            self._names[node] = name = f"x{len(self._names)}"
+            self.lines.append(f"const {_cpp_type(node)} {name} = {value};")
         return self._names[root]
+
+    def _is_named(self, node: Node) -> bool:
+        if node not in self._names and (name := self._given(node)):
+            self._names[node] = name
+        return node in self._names
 
     def matrix(self, load: Node) -> str:
         words, last = self._words[load.value], len(load.args) - 1

@@ -182,14 +182,14 @@ def load(tensor: int, dtype: str, indices: tuple[Node, ...]) -> Node:
     return make("load", "float" if dtype in FLOATS else dtype, indices, tensor)
 
 
-def nodes_of(*roots: Node | None) -> Iterator[Node]:
-    """Each once, and after its arguments."""
+def nodes_of(*roots: Node | None, skip: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """Each once, and after its arguments. Those of a skipped node are not searched."""
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(roots) if root is not None]
     while stack:
         node, is_ready = stack.pop()
         if is_ready:
             yield node
-        elif node not in seen:
+        elif node not in seen and not skip(node):
             seen.add(node)
             stack += [(node, True), *((arg, False) for arg in reversed(node.args))]

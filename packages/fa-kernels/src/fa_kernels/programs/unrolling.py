@@ -6,6 +6,7 @@ ALL_COLUMNS = 0  # as in attention/column_loop.cuh
 # In instructions for one score. They keep a kernel to a few seconds of NVRTC.
 MAX_UNROLLED = 20
 MAX_TRIP = 240  # times the columns of one trip
+MAX_UNPACKED = 6
 MAX_INLINED = 200  # a kernel has up to eight copies of even a one-column loop
 
 # Roughly, in instructions. Everything else takes one.
@@ -25,6 +26,11 @@ def columns_per_trip(root: Node | None) -> int:
 
 def is_inlined(root: Node | None) -> bool:
     return _total(root) <= MAX_INLINED
+
+
+def is_worth_packing(mask: Node | None) -> bool:
+    """Whether to evaluate it is much slower than to load and test a bit."""
+    return _total(mask) > MAX_UNPACKED
 
 
 def is_long_operation(node: Node) -> bool:
@@ -51,7 +57,7 @@ def _cost(node: Node) -> float:
 
 def _instructions(node: Node) -> int:
     if node.op == "load":
-        return 1 + 2 * sum(bool(index.inputs & {"query", "key"}) for index in node.args)
+        return 3 + 2 * sum(bool(index.inputs & {"query", "key"}) for index in node.args)
     if node.op in _PRECISE:
         return 2 if "score" in node.inputs and node.op != "sqrt" else _PRECISE[node.op]
     words = 2 if any(max(-n.bounds[0], n.bounds[1]) >= 2**31 for n in (node, *node.args)) else 1

@@ -31,10 +31,19 @@ FA_DEVICE Chunk philox(Chunk counter) {
 template <int kCols, bool kTransposed>
 class DroppedWeights {
  public:
+  // Once for each head.
+  FA_DEVICE void read_seed(const Problem& problem, Position at) {
+    const u64 seed = ptx::load_unchanging(problem.dropout_seed);
+    seed_[0] = u32(seed) ^ at.head, seed_[1] = u32(seed >> 32) ^ at.batch;
+    if constexpr (!kTransposed)
+      seed_[0] = ptx::uniform(seed_[0]), seed_[1] = ptx::uniform(seed_[1]);
+  }
+
   FA_DEVICE void draw(const Problem& problem, Corner<kTransposed> corner) {
     FA_UNROLL for (int i = 0; i < kWords; i++) {
       const int slice = 4 * i + ptx::lane_index() % 4;
       words_[i] = draw_word(problem, corner.moved(0, slice * kSliceCols), lane_row(0));
+      if constexpr (!kTransposed) ptx::pin(words_[i]);  // or the work sinks into the softmax
     }
   }
 
@@ -58,12 +67,10 @@ class DroppedWeights {
   // Each weight has a random byte, spread over eight words, and is dropped if that is below
   // dropout_byte. One instruction for each word compares all 32. The weights that tie share a
   // further draw, which makes the rate exact.
-  static FA_DEVICE u32 draw_word(const Problem& problem, Position square, int row) {
-    const u64 seed = ptx::load_unchanging(problem.dropout_seed);
+  FA_DEVICE u32 draw_word(const Problem& problem, Position square, int row) const {
     Chunk bits[2];
     FA_UNROLL for (int i = 0; i < 2; i++) {
-      bits[i] = philox({u32(square.key + i), u32(square.query + row), u32(seed) ^ square.head,
-                        u32(seed >> 32) ^ square.batch});
+      bits[i] = philox({u32(square.key + i), u32(square.query + row), seed_[0], seed_[1]});
     }
     const u32 tie = (bits[0].words[0] * 0x9E3779B9u + bits[1].words[3]) >> 16;
     u32 below = tie < problem.dropout_tie ? ~0u : 0;
@@ -97,7 +104,7 @@ class DroppedWeights {
     }
   }
 
-  u32 words_[kWords];
+  u32 seed_[2], words_[kWords];
 };
 
 }  // namespace fa

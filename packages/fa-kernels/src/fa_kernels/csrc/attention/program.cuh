@@ -20,16 +20,19 @@ struct Logit {
 
 // Program<true> has these constants, and whichever of these functions they call for:
 //
-//   Logit score(problem, position, scaled score, entry)
-//   bool is_flat(problem, position, last key or, in the backward pass, last query)
+//   void add_row_terms(problem, position, terms)            what a fragment's whole row shares
+//   void add_column_terms(problem, position, entry, terms)  the rest that needs no score
+//   bool is_flat(problem, position, last column)            the terms are the same up to there
+//   Logit score(problem, terms, scaled score)
+//   void learn(problem, terms, scaled score, gradient of the logit, GradientSum[])
 //   bool shows(problem, position, entry)
-//   void learn(problem, position, scaled score, entry, gradient of the logit, GradientSum[])
 //   Matrix score_matrix(problem, position), mask_matrix(problem, position)
 //
-// Each is written for one score. The compiler sees a whole fragment of calls, and so evaluates only
-// once what depends on only the row or only the column.
+// Each is written for one score. Rows are queries, or keys in the backward pass's main kernel.
 template <bool kGenerated>
 struct Program {
+  struct Terms {};
+
   static constexpr bool kScores = false, kMasks = false;
   static constexpr bool kHasDerivative = false;    // one that is not always 1
   static constexpr int kGradients = 0;             // loads from tensors that get a gradient
@@ -40,6 +43,8 @@ struct Program {
   // For each trip of the loops around score() and learn(), and around shows().
   static constexpr int kScoreColumns = kAllColumns, kMaskColumns = kAllColumns;
   static constexpr bool kMayBeFlat = false;
+  static constexpr bool kInlined = true;       // all of the functions
+  static constexpr bool kMayPackMask = false;  // see attention/program_mask.cuh
   // Positive. The functions expect a score times the first, and score() leaves out the second.
   static constexpr float kScoreFactor = 1, kLogitFactor = 1;
 };
@@ -59,19 +64,5 @@ struct Corner : Position {
     return moved(lane_row(r), lane_column() + Accumulator<kSliceCols>::column_offset(c));
   }
 };
-
-// Whether the program treats all columns of each lane alike, as far from the diagonal a table of
-// clamped distances does. They may then all pass for the first, which leaves little to compute.
-template <class Program, int kCols, bool kTransposed>
-FA_DEVICE bool is_flat(const Problem& problem, Corner<kTransposed> corner) {
-  if constexpr (Program::kMayBeFlat) {
-    const Position last = corner.of(0, Accumulator<kCols>::kLaneCols - 1);
-    bool flat = true;
-    FA_UNROLL for (int r = 0; r < kLaneRows; r++)
-      flat &= Program::is_flat(problem, corner.of(r, 0), kTransposed ? last.query : last.key);
-    return !ptx::any_lane(!flat);
-  }
-  return false;
-}
 
 }  // namespace fa

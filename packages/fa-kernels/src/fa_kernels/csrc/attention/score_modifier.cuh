@@ -5,6 +5,7 @@
 #include "attention/descale.cuh"
 #include "attention/dropout.cuh"
 #include "attention/program_mask.cuh"
+#include "attention/program_terms.cuh"
 
 namespace fa {
 
@@ -44,12 +45,12 @@ class ScoreModifier {
     }
   }
 
-  // Only with kMakesLogits. `entry` is this score's in the program's matrix.
+  // Only with kMakesLogits.
   FA_DEVICE Logit operator()(const Problem& problem, float score, Index query, Index key,
-                             u16 entry) const {
+                             const typename Program::Terms& terms) const {
     const Logit first = before_program(problem, score, query, key);
     if constexpr (Program::kScores) {
-      const Logit second = Program::score(problem, position(query, key), first.value, entry);
+      const Logit second = Program::score(problem, terms, first.value);
       return {second.value, first.derivative * second.derivative};
     }
     return first;
@@ -94,14 +95,16 @@ struct FragmentInputs {
   MatrixFragment<Program::kScoreEntryBytes, kCols, kTransposed> matrix;
   DroppedWeights<kCols, kTransposed> dropped;
   ShownScores<kCols> shown;  // if the block's mask is packed
-  bool is_flat = false;
+  FragmentTerms<Program, kCols, kTransposed> terms;
 
   FA_DEVICE void prepare(const Problem& problem, Position first) {
     request(problem, first);
     move_to(problem, first);
+    if constexpr (Traits::dropout) dropped.read_seed(problem, first);
+    draw(problem, first);
   }
 
-  // The two halves of that. A request may go out as soon as the last fragment's has been used.
+  // A loop may spread those steps out. A request may go as soon as the last fragment's is used up.
   FA_DEVICE void request(const Problem& problem, Position first) {
     if constexpr (Program::kScoreEntryBytes > 0) {
       matrix.request(Program::score_matrix(problem, first), {first});
@@ -110,8 +113,11 @@ struct FragmentInputs {
 
   FA_DEVICE void move_to(const Problem& problem, Position first) {
     corner = {first};
-    if constexpr (!Traits::alibi) is_flat = fa::is_flat<Program, kCols>(problem, corner);
-    if constexpr (Traits::dropout) dropped.draw(problem, corner);
+    terms.move_to(problem, corner);
+  }
+
+  FA_DEVICE void draw(const Problem& problem, Position first) {
+    if constexpr (Traits::dropout) dropped.draw(problem, {first});
   }
 
   // The program's mask. A list's full blocks skip this.
@@ -120,16 +126,6 @@ struct FragmentInputs {
       evaluate_mask<Program, kCols>(problem, corner, [&](bool shown, int r, int c) {
         if (!shown) scores.at(r, c) = -ptx::infinity();
       });
-    }
-  }
-
-  // Calls visit(c, held) as the function of that name does. In a flat fragment, c is always 0.
-  template <class Visit, class... Fragments>
-  FA_DEVICE void for_each_column(Visit visit, Fragments&... fragments) const {
-    if (Program::kMayBeFlat && is_flat) {
-      fa::for_each_column<kAllColumns>([&](int, int held) { visit(0, held); }, fragments...);
-    } else {
-      fa::for_each_column<Program::kScoreColumns>(visit, fragments...);
     }
   }
 
@@ -153,15 +149,13 @@ struct RowModifiers {
   template <int kKeys>
   FA_DEVICE auto prepare(const Problem& problem, Visit visit) const {
     FragmentInputs<Traits, kKeys, false> inputs;
-    request(problem, inputs, visit.block, visit.slot);
-    inputs.move_to(problem, corner_at(visit.block * kKeys));
+    request_mask(inputs, visit.slot);
+    inputs.prepare(problem, corner_at(visit.block * kKeys));
     return inputs;
   }
 
   template <int kKeys>
-  FA_DEVICE void request(const Problem& problem, FragmentInputs<Traits, kKeys, false>& inputs,
-                         int block, u32 slot) const {
-    inputs.request(problem, corner_at(block * kKeys));
+  FA_DEVICE void request_mask(FragmentInputs<Traits, kKeys, false>& inputs, u32 slot) const {
     if constexpr (kMayBePacked<kKeys>) {
       if (slot < kMaskSlots) inputs.shown = ptx::load_global(packed.at<kKeys>(slot));
     }
@@ -176,21 +170,21 @@ struct RowModifiers {
                        const FragmentInputs<Traits, kKeys, false>& inputs) const {
     if constexpr (ScoreModifier<Traits>::kMakesLogits) {
       const int lane_key = visit.block * kKeys + lane_column();
-      const auto entries = inputs.matrix.arrange();
-      const auto modify = [&](int c, int held) {
+      const auto modify = [&](int r, int c, int held, const auto& terms) {
         const Index key{lane_key, scores.column_offset(c)};
-        FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
-          const auto& modifier = modifiers[Traits::program ? 0 : r];
-          float& score = scores.at(r, held);
-          score = modifier(problem, score, {queries[r]}, key, entries.at(r, held)).value;
-        }
+        const auto& modifier = modifiers[Traits::program ? 0 : r];
+        scores.at(r, held) = modifier(problem, scores.at(r, held), {queries[r]}, key, terms).value;
       };
-      inputs.for_each_column(modify, scores);
+      inputs.terms.for_each(problem, inputs.corner, inputs.matrix.arrange(), modify, scores);
     }
     if (!Traits::block_list || !visit.masked) return;
-    if (kMayBePacked<kKeys> && visit.slot < kMaskSlots) {
+    if constexpr (kMayBePacked<kKeys>) {
+      ShownScores<kKeys> shown = inputs.shown;
+      if (visit.slot >= kMaskSlots) {
+        shown = shown.template of<ProgramOf<Traits>>(problem, inputs.corner);
+      }
       scores.for_each([&](float& score, int r, int c) {
-        if (!inputs.shown.at(r, c)) score = -ptx::infinity();
+        if (!shown.at(r, c)) score = -ptx::infinity();
       });
     } else {
       inputs.hide(problem, scores);
@@ -199,7 +193,8 @@ struct RowModifiers {
 
  private:
   template <int kKeys>
-  static constexpr bool kMayBePacked = ProgramOf<Traits>::kMasks && kKeys <= PackedMask::kMaxKeys;
+  static constexpr bool kMayBePacked =
+      ProgramOf<Traits>::kMayPackMask && kKeys <= PackedMask::kMaxKeys;
 };
 
 }  // namespace fa

@@ -123,16 +123,14 @@ struct ScoreGradient {
 
   FA_DEVICE void make_logits(Scores& scores, Scores& derivatives, const Place& place) const {
     const Modifier modifier(problem, place.sequence, place.head);
-    const auto entries = inputs.matrix.arrange();
-    const auto modify = [&](int c, int held) {
-      FA_UNROLL for (int r = 0; r < kLaneRows; r++) {
-        const Index query = query_of(place, c), key{place.first_key + lane_row(r)};
-        const Logit logit = modifier(problem, scores.at(r, held), query, key, entries.at(r, held));
-        scores.at(r, held) = logit.value;
-        derivatives.at(r, held) = logit.derivative;
-      }
+    const auto modify = [&](int r, int c, int held, const auto& terms) {
+      const Index query = query_of(place, c), key{place.first_key + lane_row(r)};
+      const Logit logit = modifier(problem, scores.at(r, held), query, key, terms);
+      scores.at(r, held) = logit.value;
+      derivatives.at(r, held) = logit.derivative;
     };
-    inputs.for_each_column(modify, scores, derivatives);
+    const auto entries = inputs.matrix.arrange();
+    inputs.terms.for_each(problem, inputs.corner, entries, modify, scores, derivatives);
   }
 
   // With kKeepsScores, it also applies the modifier's derivative to `d_logits`.
@@ -140,18 +138,18 @@ struct ScoreGradient {
     const Modifier modifier(problem, place.sequence, place.head);
     typename decltype(inputs.matrix)::Entries entries{};
     if constexpr (kKeepsScores) entries = inputs.matrix.arrange();
-    const auto add_to = [&](auto* sums, int r, int c, int held) {
+    const auto add_to = [&](auto* sums, int r, int c, int held, const auto& terms) {
       const Index query = query_of(place, c), key{place.first_key + lane_row(r)};
       const float score = modifier.before_program(problem, scores.at(r, held), query, key).value;
-      const u16 entry = entries.at(r, held);
       float& d_logit = d_logits.at(r, held);
-      Program::learn(problem, modifier.position(query, key), score, entry, d_logit, sums);
+      Program::learn(problem, terms, score, d_logit, sums);
       if constexpr (kKeepsScores && Modifier::kHasDerivative) {
-        const float slope = modifier(problem, scores.at(r, held), query, key, entry).derivative;
+        const float slope = modifier(problem, scores.at(r, held), query, key, terms).derivative;
         d_logit = d_logit == 0 ? 0 : d_logit * slope;
       }
     };
-    if constexpr (Program::kLearnsEachScore && Program::kScoreColumns == kAllColumns) {
+    if constexpr (Program::kLearnsEachScore && Program::kScoreColumns == kAllColumns &&
+                  Program::kInlined) {
       // Sixteen columns at a time, so that few addresses are held. Hidden squares are skipped.
       const GradientScatter scatters[Program::kGradients] = {};
       FA_UNROLL for (int first = 0; first < Scores::kLaneCols; first += 4) {
@@ -159,18 +157,20 @@ struct ScoreGradient {
         FA_UNROLL for (int i = 0; i < 8; i++)
           matters |= d_logits.at(i % 2, first + i / 2) != 0;
         if (!ptx::any_lane(matters)) continue;
-        FA_UNROLL for (int i = 0; i < 8; i++)
-          add_to(scatters, i % 2, first + i / 2, first + i / 2);
+        FA_UNROLL for (int i = 0; i < 8; i++) {
+          const int r = i % 2, c = first + i / 2;
+          add_to(scatters, r, c, c,
+                 inputs.terms.at(problem, inputs.corner, r, c, entries.at(r, c)));
+        }
       }
     } else {
       // A sum for each row, so that a tensor which depends only on the key gets runs of one
       // address.
       GradientSum sums[kLaneRows][Program::kGradients];
-      const auto add_column = [&](int c, int held) {
-        FA_UNROLL for (int r = 0; r < kLaneRows; r++)
-          add_to(sums[r], r, c, held);
+      const auto add = [&](int r, int c, int held, const auto& terms) {
+        add_to(sums[r], r, c, held, terms);
       };
-      inputs.for_each_column(add_column, scores, d_logits);
+      inputs.terms.for_each(problem, inputs.corner, entries, add, scores, d_logits);
       FA_UNROLL for (int i = 0; i < Program::kGradients; i++)
         sums[0][i].finish_with(sums[1][i]);
     }

@@ -31,7 +31,7 @@ class QueryRows {
     const Sequence& sequence = work_.sequence;
     RowModifiers<Traits> modifiers{
         {Modifier(problem_, sequence, head_[0]), Modifier(problem_, sequence, head_[1])}, query_};
-    if constexpr (ProgramOf<Traits>::kMasks) {
+    if constexpr (ProgramOf<Traits>::kMayPackMask) {
       const int first_query = query_[0] & -kFragmentRows;
       modifiers.packed = PackedMask::of(problem_, sequence.batch, work_.head, first_query);
     }

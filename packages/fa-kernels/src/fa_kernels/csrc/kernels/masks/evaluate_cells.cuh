@@ -26,22 +26,29 @@ struct EvaluateCells : WarpPerItem {
     if (work.item > 0) return;
 
     bool shows = false, hides = false;
-    const auto is_decided_by = [&](int down) {
-      const Corner<false> corner{batch, head, row * kSide + down, col * kSide};
-      evaluate_mask<Program, kSide>(problem, corner, [&](bool shown, int r, int c) {
+    const auto note = [&](Corner<false> corner) {
+      return [&, corner](bool shown, int r, int c) {
         const Position at = corner.of(r, c);
         const bool exists = (at.query < problem.seq_q) & (at.key < problem.seq_k);
         shows |= exists & shown;
         hides |= kFindsHidden & exists & !shown;
-      });
-      return !kFindsHidden && ptx::any_lane(shows);
+      };
     };
-    if constexpr (Program::kMaskColumns == kAllColumns) {
+    const auto look_at = [&](int down) {
+      const Corner<false> corner{batch, head, row * kSide + down, col * kSide};
+      evaluate_mask<Program, kSide>(problem, corner, note(corner));
+    };
+    if constexpr (!kFindsHidden) {  // one corner usually decides
+      const Corner<false> corner{batch, head, row * kSide, col * kSide};
+      evaluate_mask<Program, kSliceCols>(problem, corner, note(corner));
+      FA_NO_UNROLL for (int down = 0; down < kSide && !ptx::any_lane(shows); down += kFragmentRows)
+        look_at(down);
+    } else if constexpr (Program::kMaskColumns == kAllColumns) {
       FA_UNROLL for (int down = 0; down < kSide; down += kFragmentRows)
-        if (is_decided_by(down)) break;
+        look_at(down);
     } else {
       FA_NO_UNROLL for (int down = 0; down < kSide; down += kFragmentRows)
-        if (is_decided_by(down)) break;
+        look_at(down);
     }
     const u8 state = ptx::any_lane(shows) * kShows + ptx::any_lane(hides) * kHides;
     if (ptx::lane_index() == 0)

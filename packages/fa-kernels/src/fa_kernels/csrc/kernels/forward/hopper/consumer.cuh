@@ -27,6 +27,11 @@ class Consumer {
   using Softmax = Either<Shared::kFp8, Fp8Softmax<Config::B_c, Config::softmax, !Traits::no_lse>,
                          OnlineSoftmax<Element, Config::B_c, Config::softmax>>;
   using Inputs = FragmentInputs<Traits, Config::B_c, false>;
+  using Program = ProgramOf<Traits>;
+
+  // A program needs only the scores, so it can run during P V, unless a bias crowds the registers.
+  static constexpr bool kModifiesEarly =
+      Traits::program && Program::kInlined && Program::kScoreEntryBytes == 0;
 
  public:
   // `warp` counts from the first warp of the first consumer.
@@ -104,6 +109,7 @@ class Consumer {
 
   FA_DEVICE void walk_blocks() {
     walk_.for_each(steps_.without_last(), [&](Visit visit) {
+      inputs_.draw(params_.problem, corner_of(visit.block));
       const auto keys = k_ring_.acquire();
       wait_for_turn();
       issue_qk(keys);
@@ -111,6 +117,7 @@ class Consumer {
       turn_.pass();
       inputs_.move_to(params_.problem, corner_of(visit.block));
       await_qk<1>(visit.step);
+      if constexpr (kModifiesEarly) modify_scores(visit);
       await_pv<0>();
       softmax_of(visit);
     });
@@ -226,7 +233,9 @@ class Consumer {
     const bool lends_q_slot = Shared::kSumsBorrowQ && has_second_span();
     if (Config::q_in_registers && !lends_q_slot) q_ring_.release();
     modify_scores(visit);
-    if (Traits::block_list || visit.masked) mask_.apply(scores_, visit.block * Config::B_c);
+    const bool is_last = (visit.block + 1) * Config::B_c > work.sequence.seq_k;
+    if (Traits::block_list ? kHasMask<Traits> || is_last : visit.masked)
+      mask_.apply(scores_, visit.block * Config::B_c);
     softmax_.start(scores_, weights_);
     inputs_.drop(weights_);
     trace_.mark(Phase::wait_for_data);
@@ -240,14 +249,15 @@ class Consumer {
   FA_DEVICE void modify_scores(Visit visit) {
     modifiers_.apply(params_.problem, scores_, visit, inputs_);
     if (visit.step > steps_.begin) {
-      modifiers_.request(params_.problem, inputs_, visit.next_block, visit.next_slot);
+      inputs_.request(params_.problem, corner_of(visit.next_block));
+      modifiers_.request_mask(inputs_, visit.next_slot);
     }
   }
 
   FA_DEVICE void softmax_of(Visit visit) {
     trace_.mark(Phase::softmax);
     const bool masked = kHasMask<Traits> && visit.masked;
-    modify_scores(visit);
+    if constexpr (!kModifiesEarly) modify_scores(visit);
     if (masked) [[unlikely]] {
       mask_.apply(scores_, visit.block * Config::B_c);
     }
