@@ -149,10 +149,14 @@ def test_structs_are_read_from_their_headers(tmp_path):
         "  Pair pair;\n\n  int sum() const { int local; }\n};\nstruct Odd { double x; };"
     )
     read = StructReader(tmp_path).read
-    assert list(leaf_fields(outer := read("outer.h", "Outer"))) == [
-        *(("data", 0, 8), ("n", 8, 4), ("a", 12, 4), ("b", 16, 12)),
-        *(("pair.data", 32, 8), ("pair.n", 40, 4)),
-    ]
+    assert leaf_fields(outer := read("outer.h", "Outer")) == {
+        "data": (0, 8),
+        "n": (8, 4),
+        "a": (12, 4),
+        "b": (16, 12),
+        "pair.data": (32, 8),
+        "pair.n": (40, 4),
+    }
     assert type(outer().pair) is read("pair.h", "Pair")
     with pytest.raises(TypeError, match=r"outer\.h has no struct double"):
         read("outer.h", "Odd")

@@ -3,7 +3,8 @@
 import ctypes
 import dataclasses
 import enum
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def instantiate(
         # ctypes cannot over-align a struct, so C++ may add padding at the end.
         f"sizeof(Kernel::Params) - {ctypes.sizeof(params)} < alignof(Kernel::Params)",
     ]
-    for path, offset, size in leaf_fields(params):
+    for path, (offset, size) in leaf_fields(params).items():
         beliefs.append(f"FA_OFFSET_OF(Kernel::Params, {path}) == {offset}")
         beliefs.append(f"sizeof(static_cast<Kernel::Params*>(nullptr)->{path}) == {size}")
     lines += [_OFFSET_OF]
@@ -70,15 +71,17 @@ def with_definitions(source: KernelSource, definitions: str) -> KernelSource:
     return dataclasses.replace(source, text=f"{before}{definitions}\n{marker}{after}")
 
 
-def leaf_fields(struct: type[ctypes.Structure]) -> Iterator[tuple[str, int, int]]:
-    """The path, byte offset and size of each field. Nested fields have paths like "q.stride"."""
+@functools.cache
+def leaf_fields(struct: type[ctypes.Structure]) -> Mapping[str, tuple[int, int]]:
+    """Each field's byte offset and size, by its path. Nested fields have paths like "q.stride"."""
+    leaves = {}
     for name, kind, *_ in struct._fields_:
         offset = getattr(struct, name).offset
         if issubclass(kind, ctypes.Structure):
-            for path, inner_offset, size in leaf_fields(kind):
-                yield f"{name}.{path}", offset + inner_offset, size
+            leaves |= {f"{name}.{p}": (offset + at, n) for p, (at, n) in leaf_fields(kind).items()}
         else:
-            yield name, offset, ctypes.sizeof(kind)
+            leaves[name] = offset, ctypes.sizeof(kind)
+    return leaves
 
 
 def _member(name: str, value: object) -> str:

@@ -64,8 +64,8 @@ def _without_keys(plan: Plan, keys: int) -> Plan:
 
 @functools.lru_cache(256)
 def _adding_keys(kernel: BoundKernel) -> tuple[BoundKernel, list[int]]:
-    leaves = leaf_fields(kernel.params_type)
-    offsets = {path: offset for path, offset, _ in leaves if path.endswith("problem.seq_k")}
+    leaves = leaf_fields(kernel.params_type).items()
+    offsets = {path: offset for path, (offset, _) in leaves if path.endswith("problem.seq_k")}
     slots = [*kernel.slots, *(Slot(path, "keys") for path in offsets)]
     return replace(kernel, slots=slots), list(offsets.values())
 

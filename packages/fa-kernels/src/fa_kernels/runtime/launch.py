@@ -119,19 +119,14 @@ class BoundKernel:
             spec, addend = slot.tensor_map, -anchor if slot.from_anchor else 0
             encoder = None if spec is None else lambda stride: encode(spec(stride))
             path, _, word = slot.path.rstrip("]").partition("[")  # an array's entries are 64 bits
-            field = _fields(self.params_type)[path]
+            field = leaf_fields(self.params_type)[path]
             field = (field[0] + 8 * int(word), 8) if word else field
             return *field, sys.intern(slot.argument), slot.axis, slot.scale, addend, encoder
 
         return [place(slot) for slot in self.slots]
 
     def counter_offset(self) -> int | None:
-        return None if self.counter is None else _fields(self.params_type)[self.counter][0]
-
-
-@functools.cache
-def _fields(params: type[ctypes.Structure]) -> dict[str, tuple[int, int]]:
-    return {path: (offset, size) for path, offset, size in leaf_fields(params)}
+        return None if self.counter is None else leaf_fields(self.params_type)[self.counter][0]
 
 
 @dataclasses.dataclass(slots=True, eq=False)
