@@ -14,7 +14,8 @@ from fa_kernels.families.hopper import Hopper
 from fa_kernels.families.ladder import LadderStep
 from fa_kernels.families.portable import Portable
 
-_FAMILIES = {"portable": Portable(), "hopper": Hopper()}
+FALLBACK = "portable"  # the family that runs on every GPU
+_FAMILIES = {FALLBACK: Portable(), "hopper": Hopper()}
 _LADDER = LadderStep()
 
 

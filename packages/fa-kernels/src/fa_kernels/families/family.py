@@ -60,6 +60,10 @@ class Family(ABC):
         """Any config, without the techniques that this kind of call cannot use."""
         return config
 
+    def can_keep_scores(self, config: KernelConfig) -> bool:
+        """Whether the backward kernel can have S at hand beside dP, as some programs need."""
+        return True
+
     def folds_stats(self, config: BackwardKernelConfig) -> bool:
         """Whether the preprocess kernel is to write its results as an operand too."""
         return False

@@ -73,6 +73,10 @@ class Hopper(Family):
         assert isinstance(config, HopperBackwardKernelConfig)
         return replace(config, dq_kernel=False) if traits.varlen or traits.block_list else config
 
+    def can_keep_scores(self, config: KernelConfig) -> bool:
+        """Above width 128, one warpgroup has S and the other dP."""
+        return config.d_head <= 128
+
     def folds_stats(self, config: BackwardKernelConfig) -> bool:
         assert isinstance(config, HopperBackwardKernelConfig)
         return config.folded_stats

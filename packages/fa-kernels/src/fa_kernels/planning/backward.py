@@ -8,7 +8,7 @@ import torch
 
 from fa_configs.architectures import WARP_SIZE
 from fa_configs.backward import STAT_TERMS_BYTES, STATS_BYTES, BackwardKernelConfig
-from fa_configs.config import MMA_TILE
+from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.defaults import default_backward_config
 from fa_configs.enums import DType, Pass
 from fa_configs.identity import KernelIdentity
@@ -16,7 +16,7 @@ from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
 from fa_kernels import features
 from fa_kernels.compiler.source import KernelSource
-from fa_kernels.families import family_of, source_for
+from fa_kernels.families import FALLBACK, family_of, source_for
 from fa_kernels.features.feature import Sizes
 from fa_kernels.planning.auxiliary import AuxiliaryKernels
 from fa_kernels.planning.checks import check_config_fits
@@ -93,18 +93,21 @@ class BackwardPlanner(Planner):
         if isinstance(config, BackwardKernelConfig):
             check_config_fits(call, config)
         else:
-            family = config.FAMILY if config else "portable" if portable_only() else None
-            if call.tile_width > 128 and self._program and self._program.keeps_scores:
-                family = (
-                    "portable"  # on Hopper, the warpgroup that has such a head's dP has no scores
-                )
-            default = default_backward_config(call.target.arch, call.dtype, call.tile_width, family)
-            default = self._program.backward_config(default) if self._program else default
-            config = default if family else tuned_config(call.target, default, call.traits)
+            family = config.FAMILY if config else FALLBACK if portable_only() else None
+            config = self._default_config(family)
+            config = config if family else tuned_config(call.target, config, call.traits)
+            keeps_scores = self._program and self._program.keeps_scores
+            if keeps_scores and not family_of(config).can_keep_scores(config):
+                config = self._default_config(FALLBACK)
         assert isinstance(config, BackwardKernelConfig)
         if call.options.deterministic:
             config = replace(config, deterministic=True)
         return family_of(config).trim_backward(config, call.traits)
+
+    def _default_config(self, family: str | None) -> KernelConfig:
+        call = self.call
+        default = default_backward_config(call.target.arch, call.dtype, call.tile_width, family)
+        return self._program.backward_config(default) if self._program else default
 
     def _bind(self, source: KernelSource) -> BoundKernel:
         binding = Binding(self.call)
