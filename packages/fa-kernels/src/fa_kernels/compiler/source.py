@@ -74,7 +74,7 @@ def with_definitions(source: KernelSource, definitions: str) -> KernelSource:
 @functools.cache
 def leaf_fields(struct: type[ctypes.Structure]) -> Mapping[str, tuple[int, int]]:
     """Each field's byte offset and size, by its path. Nested fields have paths like "q.stride"."""
-    leaves = {}
+    leaves: dict[str, tuple[int, int]] = {}
     for name, kind, *_ in struct._fields_:
         offset = getattr(struct, name).offset
         if issubclass(kind, ctypes.Structure):
