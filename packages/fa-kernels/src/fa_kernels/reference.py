@@ -149,8 +149,15 @@ class Accuracy:
         return self.error <= self.allowed_error  # false for NaN
 
 
-def accuracy(result: Tensor, exact: Tensor, plain: Tensor, factor: int = OUTPUT_FACTOR) -> Accuracy:
-    """The accuracy rule: `factor` times plain attention's error, plus one rounding step."""
+def rounding_steps(q_dtype: torch.dtype) -> int:
+    """FP8 kernels round a row's largest weight too, and their tensor cores cut terms off."""
+    return 2 if q_dtype == FP8 else 1
+
+
+def accuracy(
+    result: Tensor, exact: Tensor, plain: Tensor, factor: int = OUTPUT_FACTOR, steps: int = 1
+) -> Accuracy:
+    """The accuracy rule: `factor` times plain attention's error, plus `steps` rounding steps."""
     if result.shape != exact.shape:
         raise ValueError(f"the result has the shape {result.shape}, the reference {exact.shape}")
     # Where plain attention overflows it excuses nothing.
@@ -158,14 +165,14 @@ def accuracy(result: Tensor, exact: Tensor, plain: Tensor, factor: int = OUTPUT_
     limits = torch.finfo(result.dtype)
     rounding_step = limits.eps * max(_largest(exact), limits.smallest_normal)
     error = _largest(result.double() - exact)
-    return Accuracy(error, plain_error, factor * plain_error + rounding_step)
+    return Accuracy(error, plain_error, factor * plain_error + steps * rounding_step)
 
 
 def output_accuracy(out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Accuracy:
     """The accuracy of a dense call's output. Slice the batch or the heads first to save time."""
     with torch.no_grad():
         exact, plain = (attention(q, k, v, dtype=t, **options)[0] for t in (torch.float64, q.dtype))
-        return accuracy(out, exact, plain)
+        return accuracy(out, exact, plain, steps=rounding_steps(q.dtype))
 
 
 def _largest(values: Tensor) -> float:

@@ -154,7 +154,8 @@ class Harness:
         exact, exact_lse = formula(*tensors, **options)
         plain, _ = formula(*tensors, dtype=tensors[0].dtype, **options)
         assert (out.dtype, lse.dtype) == (plain.dtype, torch.float32)
-        accuracy = reference.accuracy(out, exact, plain)
+        steps = reference.rounding_steps(tensors[0].dtype)
+        accuracy = reference.accuracy(out, exact, plain, steps=steps)
         assert accuracy.passed, accuracy
         tanh_error = options.get("softcap", 0) * 2**-10
         rtol = 2**-8 if tensors[0].dtype == torch.float8_e4m3fn else 1e-5  # Q K^T is cut off too

@@ -60,7 +60,8 @@ class Checker:
         return worst if finite else replace(worst, error=math.nan)
 
     def _judge(self, result: Tensor, exact: Tensor, plain: Tensor, factor: int) -> Accuracy:
-        return reference.accuracy(result, exact, plain, factor)
+        steps = reference.rounding_steps(self._inputs.q.dtype)
+        return reference.accuracy(result, exact, plain, factor, steps)
 
     def _pick(self, head: _Head, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The head's part of a tensor shaped like Q, then of any shaped like K, heads first."""
