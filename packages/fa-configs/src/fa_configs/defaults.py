@@ -154,6 +154,8 @@ def default_config(arch: str, dtype: DType, d_head: int, traits: Traits = DENSE)
         kind = "listed"
     elif traits.is_masked and ("masked", width) in table:
         kind = "masked"
+    elif traits.transposed_v and ("transposed", width) in table:
+        kind = "transposed"
     else:
         kind = "dense"
     modifies_scores = traits.softcap or traits.alibi or traits.dropout or traits.program

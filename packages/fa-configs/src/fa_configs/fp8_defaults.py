@@ -24,6 +24,7 @@ FP8_QUERIES: ConfigTable = {
 FP8_QUERIES |= {
     ("masked", d): partial(FP8_QUERIES["dense", d], l2_hints=True) for d in HEAD_TILES[:-1]
 }
+FP8_QUERIES["transposed", 256] = partial(FP8_QUERIES["dense", 256], ping_pong=False)
 FP8_QUERIES["few_keys", 128] = partial(_fp8, B_r=192, B_c=64, stages=4)
 FP8_QUERIES["masked", 128] = partial(FP8_QUERIES["few_keys", 128], l2_hints=True)
 

@@ -96,7 +96,8 @@ class HopperForwardKernelConfig(KernelConfig):
         rows = self.stages * self.B_c
         arriving = rows * (_row_bytes(stored, self.d_head) + _row_bytes(stored, d_value))
         if self.dtype is DType.FP8:
-            return arriving + round_up(rows * (d_value + SUM_COLUMNS), 1024)
+            spared = rows * _row_bytes(stored, d_value) * traits.transposed_v
+            return arriving - spared + round_up(rows * (d_value + SUM_COLUMNS), 1024)
         widened = WIDENED_STAGES * self.B_c * (self.d_head + d_value) * self.dtype.size_bytes
         return arriving + widened * traits.fp8_cache
 
@@ -159,6 +160,9 @@ class HopperForwardKernelConfig(KernelConfig):
             yield "draw_tickets needs persistent"
         if traits.is_decode and self.tma_store:
             yield "pack_gqa and split_kv need tma_store off"
+        is_dense = not (traits.varlen or traits.kv_cache or traits.page_rows or traits.bounded_left)
+        if traits.transposed_v and not (self.dtype is DType.FP8 and is_dense):
+            yield "transposed_v needs FP8 queries, a dense batch and no left window"
         if traits.padded_head or traits.row_stride:
             yield "padded_head and row_stride are traits of the portable kernel only"
 

@@ -32,6 +32,7 @@ class Traits:
     descaled: bool = False  # FP8 tensors come with descales
     fp8_cache: bool = False  # K and V are FP8, and are widened to the config's 16-bit type
     no_lse: bool = False  # nothing needs the log-sum-exp, which saves FP8 queries a sum
+    transposed_v: bool = False  # a kernel before this one has transposed V, for FP8 queries
 
     def __post_init__(self) -> None:
         check_types(self)

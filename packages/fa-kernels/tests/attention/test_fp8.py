@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,11 @@ from fa_configs.enums import SoftmaxMode
 from fa_configs.identity import parse_symbol
 from fa_configs.traits import Traits
 from fa_kernels import reference, tools
+from fa_kernels.families import hopper
 from fa_kernels.integrations.flash_attn import version_3
+from fa_kernels.planning import splits
+from fa_kernels.planning.auxiliary import AuxiliaryKernels
+from fa_kernels.planning.dispatch import forget_plans
 
 FP8 = torch.float8_e4m3fn
 on_gpu = pytest.mark.parametrize(
@@ -104,6 +109,30 @@ def test_several_spans_of_keys(fa_hopper, d):
     fa_hopper.check_dense(q, k, v, config=tall_tiles(d), **descales)
 
 
+@pytest.mark.parametrize(
+    ("d", "seq_q", "seq_k", "causal"), [(256, 200, 1100, False), (80, 330, 100, True)]
+)
+def test_transposing_v_beforehand_changes_no_bit(fa_hopper, monkeypatch, d, seq_q, seq_k, causal):
+    """NaN follows V's end. The first case runs in clusters; a tile of the second sees no key."""
+    batch = 2 if fa_hopper.device == "cpu" else 30
+    q, k, v, descales = in_fp8(*fa_hopper.qkv(seq_q, seq_k + 9, batch=batch, heads=(4, 2), d=d))
+    v[:, seq_k:] = math.nan
+    tensors = q, k[:, :seq_k], v[:, :seq_k]
+    options = {"config": tall_tiles(d, multicast=d == 256), "causal": causal, **descales}
+    monkeypatch.setattr(hopper, "MIN_KEYS_TIMES_STAGES", 0)
+    monkeypatch.setattr(splits, "MAX_FEW_KEYS", 0)
+    transpose = mock.Mock(wraps=AuxiliaryKernels.transpose_values)
+    monkeypatch.setattr(AuxiliaryKernels, "transpose_values", lambda *args: transpose(*args))
+    results = []
+    for work in (math.inf, 0):
+        monkeypatch.setattr(splits, "MIN_TRANSPOSED_WORK", work)
+        forget_plans()
+        results.append(fa_hopper.check_dense(*tensors, **options))
+        assert transpose.called == (work == 0)
+    forget_plans()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("logit_std", [0, 4, 30, 3000])
 def test_wide_logits(fa_hopper, logit_std):
     q, k, v, descales = in_fp8(*fa_hopper.qkv(70, 1100, heads=(2, 1), d=128))
@@ -157,14 +186,20 @@ def test_a_needle_does_not_hide_the_haystack(fa_hopper, place):
     ("logit_std", "near_one", "constant"), [(0.03, 0.013, 0.03), (1, 0.009, 0.014)]
 )
 def test_sums_of_one_sign_lose_what_the_docs_say(fa_hopper, logit_std, near_one, constant):
-    """The exception to the accuracy rule. Values without a mean keep to the rule."""
+    """The exception to the accuracy rule. Values without a mean need only one of its steps."""
     q, k, v = fa_hopper.qkv(20, 2112, heads=(2, 1), d=128)
-    options = {"config": tall_tiles(128), "softmax_scale": logit_std / 64**2 / math.sqrt(128)}
-    fa_hopper.check_dense(*in_fp8(q, k, v)[:3], **options)
-    for values, most_lost in ((1 + v / 8, near_one), (torch.full_like(v, 1.125), constant)):
+    scale = {"softmax_scale": logit_std / 64**2 / math.sqrt(128)}
+
+    def results(values):
         qkv = in_fp8(q, k, values)[:3]
-        out, _ = fa_hopper.dense(*qkv, **options)
-        exact, _ = reference.attention(*qkv, softmax_scale=options["softmax_scale"])
+        exact, plain = (
+            reference.attention(*qkv, dtype=t, **scale)[0] for t in (torch.float64, FP8)
+        )
+        return fa_hopper.dense(*qkv, config=tall_tiles(128), **scale)[0], exact, plain
+
+    assert reference.accuracy(*results(v), steps=1).passed
+    for values, most_lost in ((1 + v / 8, near_one), (torch.full_like(v, 1.125), constant)):
+        out, exact, _ = results(values)
         assert 0 < 1 - out.double().mean() / exact.mean() < most_lost
         assert (out / exact - 1).abs().max() < most_lost + 2**-7
 
@@ -322,3 +357,10 @@ def test_short_sequences_get_shorter_blocks(length, block_keys):
     )
     kernel = parse_symbol(source.symbol)
     assert kernel.config.B_c == block_keys and kernel.traits.no_lse
+
+
+def test_long_sequences_get_v_transposed_beforehand():
+    workload = Workload.standard(16384, dtype=DType.FP8)
+    first, main = tools.plan(workload, tools.Target("sm_90a", "", 132))
+    assert first.symbol == "fa_transpose_values_fp8"
+    assert parse_symbol(main.symbol).traits.transposed_v

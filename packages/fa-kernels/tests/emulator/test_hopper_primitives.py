@@ -53,6 +53,13 @@ def test_bulk_loads_and_sums(hopper_target, run, whole_numbers):
     assert torch.equal(out, b + 5 * a * (torch.arange(200) < 132))
 
 
+def test_a_bulk_multicast_fills_both_blocks(hopper_target, run, whole_numbers):
+    a, b = whole_numbers(132, dtype=torch.float32), whole_numbers(2, 132, dtype=torch.float32)
+    options = {"numbers": [4 * 132], "blocks": 2, "cluster_size": 2}
+    _, out = run(hopper_target, "hopper.run_multicast", a, b, **options)
+    assert torch.equal(out, a.expand(2, -1))
+
+
 def test_bulk_stores_have_landed_after_their_wait(hopper_target, run, whole_numbers):
     rows, landed = whole_numbers(4, 32, dtype=torch.float32), torch.zeros(1).int()
     landed, out = run(hopper_target, "hopper.bulk_relay", landed, rows, numbers=[128], blocks=3)

@@ -101,6 +101,8 @@ class Hopper(Family):
         config, traits = kernel.config, kernel.traits
         assert isinstance(config, HopperForwardKernelConfig)
         binding.pointer("trace", "trace")
+        if traits.transposed_v:
+            binding.pointer("transposed_v", "transposed_v")
         for name in "kv":
             binding.rows(f"new_rows.{name}", f"new_{name}")
         for name in "kv" if traits.page_rows != 1 else ():

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from fa_configs.architectures import HOPPER, WARP_SIZE
+from fa_configs.config import PANEL_BYTES
 from fa_configs.enums import DType
+from fa_configs.hopper import SUM_COLUMNS
 from fa_configs.identity import KernelIdentity
-from fa_configs.model import ceil_div
+from fa_configs.model import ceil_div, round_up
 from fa_configs.traits import Traits
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.families.family import Splitting
@@ -24,6 +26,7 @@ from fa_kernels.problem.params import (
     PlanBatchParams,
     Problem,
     StartRaggedParams,
+    TransposeValuesParams,
 )
 from fa_kernels.problem.source import problem_source
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
@@ -120,6 +123,19 @@ class AuxiliaryKernels:
             starts_early=call.target.arch == HOPPER,
         )
 
+    def transpose_values(self, plan: Plan, problem: Problem, kernel: KernelIdentity) -> Launch:
+        """It leaves "transposed_v", in the blocks that `kernel` walks."""
+        config, sizes = kernel.config, plan.sizes
+        blocks = sizes.batch * self._call.kv_heads * (ceil_div(sizes.seq_k, config.B_c) + 1)
+        columns = config.d_value(kernel.traits) + SUM_COLUMNS
+        plan.workspace["transposed_v"] = Buffer((blocks, columns, config.B_c), torch.uint8)
+        return Launch(self.transposer(kernel), TransposeValuesParams(problem), blocks)
+
+    def transposer(self, kernel: KernelIdentity) -> BoundKernel:
+        block = _ValueBlock(DType.FP8, kernel.config.B_c, kernel.config.d_value(kernel.traits))
+        bound: BoundKernel = self._kernel(_bind_transpose, block)
+        return bound
+
     def kernels(self, packed: bool) -> list[BoundKernel]:
         """Those that some lengths need around a forward kernel that is, or is not, `packed`."""
         call = self._call
@@ -188,6 +204,15 @@ def _bind_merge(call: Call, planned: bool) -> BoundKernel:
     return binding.kernel(source, MergeSplitsParams)
 
 
+def _bind_transpose(call: Call, block: "_ValueBlock") -> BoundKernel:
+    binding = Binding(call)
+    binding.problem()
+    binding.pointer("transposed_v", "transposed_v")
+    row_bytes = round_up(block.d_value, PANEL_BYTES) + block.d_value + SUM_COLUMNS
+    source = _source("transpose_values", TransposeValuesParams, block, None, block.B_c * row_bytes)
+    return binding.kernel(source, TransposeValuesParams)
+
+
 def _blocks_for(warps: int) -> int:
     check_index("the number of warps that append", warps)
     return ceil_div(warps, BLOCK_WARPS)
@@ -198,15 +223,22 @@ class _Config:
     dtype: DType
 
 
+@dataclass(frozen=True)
+class _ValueBlock(_Config):
+    B_c: int
+    d_value: int
+
+
 @functools.cache
 def _source(
     name: str,
     params: type[ctypes.Structure],
-    dtype: DType,
+    config: DType | _Config,
     traits: Traits | None = None,
     shared_bytes: int = 0,
 ) -> KernelSource:
-    structs = {"Config": _Config(dtype)} | ({"Traits": traits} if traits else {})
+    config = _Config(config) if isinstance(config, DType) else config
+    dtype, structs = config.dtype, {"Config": config} | ({"Traits": traits} if traits else {})
     return problem_source(
         symbol=f"fa_{name}_{dtype.name.lower()}{'_to_fp8' if traits and traits.fp8_cache else ''}",
         header=f"kernels/auxiliary/{name}.cuh",

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from fa_configs.config import MMA_TILE, KernelConfig
+from fa_configs.config import HEAD_TILES, MMA_TILE, KernelConfig
 from fa_configs.defaults import (
     default_config,
     few_keys_config,
@@ -47,7 +47,7 @@ class ForwardPlanner(Planner):
         self._wants_lse = self.ALWAYS_LSE or options.return_lse
         element = tensors["q"].dtype
         self._declare("o", "o", output_dtype(element))
-        for name in (*PARTIALS, "plan"):
+        for name in (*PARTIALS, "plan", "transposed_v"):
             self.call.add(name, (), None)
         if self._wants_lse:
             self._declare("lse", "lse", torch.float32)
@@ -99,6 +99,8 @@ class ForwardPlanner(Planner):
         if not batch or not seq_q:
             return
 
+        if kernel.traits.transposed_v:
+            launches.append(auxiliary.transpose_values(plan, problem, kernel))
         if self._program:
             self._program.fill(plan, problem, tensors, kernel.config)
         row_stride = self._row_stride(tiling, tensors)
@@ -121,6 +123,8 @@ class ForwardPlanner(Planner):
             for tiling in self._tilings
             for planned in splits.ways_to_plan(self.call, tiling)
         ]
+        if Tiling.MANY_QUERIES in self._tilings:
+            kernels.append(self._auxiliary.transposer(self._choice(Tiling.MANY_QUERIES).kernel))
         return kernels + self._auxiliary.kernels(Tiling.DECODE in self._tilings)
 
     def _lengths(self, sizes: Sizes, keys: int) -> Lengths:
@@ -148,6 +152,9 @@ class ForwardPlanner(Planner):
             tilings += [tiling for tiling, length in SHORT_LENGTHS.items() if length <= most]
         if is_free and few_keys_config(call.dtype, call.tile_width, call.traits):
             tilings.append(Tiling.FEW_KEYS)
+        reads_all_keys = not (call.is_ragged or call.reads_cache or call.traits.bounded_left)
+        if call.dtype is DType.FP8 and reads_all_keys and call.tile_width > HEAD_TILES[0]:
+            tilings.append(Tiling.MANY_QUERIES)
         return tilings
 
     def _may_split(self) -> bool:
@@ -164,7 +171,8 @@ class ForwardPlanner(Planner):
         traits = self.call.traits
         if not tiling.splits_keys:
             needs_lse = self._wants_lse or traits.sinks
-            return replace(traits, no_lse=self.call.dtype is DType.FP8 and not needs_lse)
+            no_lse = self.call.dtype is DType.FP8 and not needs_lse
+            return replace(traits, no_lse=no_lse, transposed_v=tiling is Tiling.MANY_QUERIES)
         return replace(traits, split_kv=True, pack_gqa=not (traits.program or traits.dropout))
 
     def _choose(self, tiling: Tiling) -> Choice:

@@ -13,6 +13,7 @@ from fa_kernels.problem.call import Call
 MAX_AUTOMATIC_SPLITS = 128
 MAX_DECODE_ROWS = 64
 MAX_FEW_KEYS = 1536  # on an H100, shorter blocks win at 1024 keys and draw at 2048
+MIN_TRANSPOSED_WORK = 1 << 20  # V's width times the rows that see a key, for a pass over V to pay
 MIN_KEYS_TO_PACK = 256  # a second kernel is not worth compiling for fewer
 MIN_SQUARE_KEYS = 4096  # shorter self-attention gains too little to be given a workspace
 MIN_KEYS_TO_PLAN = 1024  # nor are two more launches worth their time
@@ -39,6 +40,7 @@ class Tiling(enum.Enum):
 
     PLAIN = enum.auto()  # each head has its own tiles, and a tile walks all its keys
     FEW_KEYS = enum.auto()  # the same in shorter blocks
+    MANY_QUERIES = enum.auto()  # the same on an FP8 V that is transposed once, beforehand
     DECODE = enum.auto()  # packed heads and split keys, in low tiles
     MIXED = enum.auto()  # the same in tall ones
     TINY = enum.auto()  # many tiny sequences, of which an SM holds a dozen or more at once
@@ -73,8 +75,14 @@ def arrange(
 ) -> tuple[Tiling, Splitting]:
     """Picks one of `tilings`, and how to split its keys."""
     tiling, cut = _arrange(call, choose, tilings, lengths)
-    has_few_keys = Tiling.FEW_KEYS in tilings and lengths.mean_keys <= MAX_FEW_KEYS
-    return Tiling.FEW_KEYS if tiling is Tiling.PLAIN and has_few_keys else tiling, cut
+    if tiling is not Tiling.PLAIN:
+        return tiling, cut
+    rows = lengths.mean_queries * call.group // (2 if call.traits.causal else 1)
+    if lengths.mean_keys <= MAX_FEW_KEYS:
+        tiling = Tiling.FEW_KEYS
+    elif rows * call.d_value >= MIN_TRANSPOSED_WORK:
+        tiling = Tiling.MANY_QUERIES
+    return tiling if tiling in tilings else Tiling.PLAIN, cut
 
 
 def _arrange(

@@ -66,6 +66,9 @@ MergeSplitsParams: Any = _read("kernels/auxiliary/merge_splits.cuh", "MergeSplit
 PlanBatchParams: Any = _read("kernels/auxiliary/plan_batch.cuh", "PlanBatchParams")
 QuantizeParams: Any = _read("kernels/auxiliary/quantize.cuh", "QuantizeParams")
 StartRaggedParams: Any = _read("kernels/auxiliary/start_ragged.cuh", "StartRaggedParams")
+TransposeValuesParams: Any = _read(
+    "kernels/auxiliary/transpose_values.cuh", "TransposeValuesParams"
+)
 Cells: Any = _read("kernels/masks/cells.cuh", "Cells")
 EvaluateCellsParams: Any = _read("kernels/masks/evaluate_cells.cuh", "Params")
 ListBlocksParams: Any = _read("kernels/masks/list_blocks.cuh", "Params")

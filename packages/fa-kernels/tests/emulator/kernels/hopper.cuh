@@ -138,6 +138,19 @@ FA_DEVICE void exchange(const Params& p) {
   }
 }
 
+// Block 1 loads numbers[0] bytes of a for both blocks of a cluster, and b holds them once for each.
+FA_DEVICE void run_multicast(const Params& p) {
+  const u32 full = make_barrier(0, 1);
+  sync_cluster();
+  if (thread_index() == 0) {
+    mbarrier_arrive_expecting(full, p.numbers[0]);
+    if (cluster_rank() == 1) bulk_multicast(shared_base(), p.a, p.numbers[0], full);
+  }
+  mbarrier_wait(full, 0);
+  from_shared(p.b + cta_index() * p.numbers[0], shared_base(), p.numbers[0]);
+  sync_cluster();
+}
+
 // As box_load, but block 1 loads for both, and b holds one box for each.
 FA_DEVICE void box_multicast(const Params& p) {
   const u32 full = make_barrier(0, 1);

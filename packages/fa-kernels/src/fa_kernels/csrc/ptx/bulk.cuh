@@ -13,6 +13,16 @@ FA_DEVICE void bulk_load(u32 destination, const void* source, int bytes, u32 bar
                "[%0], [%1], %2, [%3]", "r"(destination), "l"(source), "r"(bytes), "r"(barrier));
 }
 
+// The same into both CTAs of a cluster, each of which counts the bytes on its own barrier.
+FA_DEVICE void bulk_multicast(u32 destination, const void* source, int bytes, u32 barrier) {
+  constexpr u16 kBothRanks = 0b11;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier), "h"(kBothRanks)
+      : "memory");
+}
+
 // It joins a group of stores as tma_store() does.
 FA_DEVICE void bulk_store(void* destination, u32 source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),

@@ -59,6 +59,7 @@ void tma_load(u32 destination, const void* map, const int* corner, u32 barrier);
 void tma_multicast(u32 destination, const void* map, const int* corner, u32 barrier);
 void tma_store(const void* map, const int* corner, u32 source);
 void bulk_load(u32 destination, const void* source, int bytes, u32 barrier);
+void bulk_multicast(u32 destination, const void* source, int bytes, u32 barrier);
 void bulk_store(void* destination, u32 source, int bytes, bool add);
 void tma_store_commit();
 void tma_store_wait_read(int pending);

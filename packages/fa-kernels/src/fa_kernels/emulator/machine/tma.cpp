@@ -127,6 +127,12 @@ void bulk_load(u32 destination, const void* source, int bytes, u32 barrier) {
   load_at_wait(barrier, run_pieces("reads", source, destination, bytes));
 }
 
+void bulk_multicast(u32 destination, const void* source, int bytes, u32 barrier) {
+  require_partner("a multicast");
+  bulk_load(destination, source, bytes, barrier);
+  in_partner([&] { bulk_load(in_other_rank(destination), source, bytes, in_other_rank(barrier)); });
+}
+
 void bulk_store(void* destination, u32 source, int bytes, bool add) {
   begin_store(run_pieces("writes", destination, source, bytes), add);
 }

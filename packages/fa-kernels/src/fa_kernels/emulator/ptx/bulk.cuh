@@ -10,6 +10,10 @@ inline void bulk_load(u32 destination, const void* source, int bytes, u32 barrie
   emulator::bulk_load(destination, source, bytes, barrier);
 }
 
+inline void bulk_multicast(u32 destination, const void* source, int bytes, u32 barrier) {
+  emulator::bulk_multicast(destination, source, bytes, barrier);
+}
+
 inline void bulk_store(void* destination, u32 source, int bytes) {
   emulator::bulk_store(destination, source, bytes, false);
 }

@@ -7,6 +7,7 @@
 
 #include "arch/sm90/ring.cuh"
 #include "arch/sm90/row_map.cuh"
+#include "ptx/bulk.cuh"
 #include "ptx/cluster.cuh"
 
 namespace fa::sm90 {
@@ -46,6 +47,14 @@ class Cluster {
                            RowRun rows) {
     fill(sender, ring, [&](Tile tile) {
       if (ptx::elect_one()) map.multicast<Tile::kRows>(tile, 0, rows, ring.full_barrier());
+    });
+  }
+
+  template <class Tile>
+  FA_DEVICE void load_bytes(int sender, const void* source, Ring<Tile, kStages>& ring) {
+    fill(sender, ring, [&](Tile tile) {
+      if (ptx::elect_one())
+        ptx::bulk_multicast(tile.address, source, Tile::kBytes, ring.full_barrier());
     });
   }
 

@@ -3,6 +3,7 @@
 
 #include "arch/sm90/ring.cuh"
 #include "arch/sm90/row_map.cuh"
+#include "ptx/bulk.cuh"
 #include "ptx/cp_async.cuh"
 
 namespace fa::sm90 {
@@ -17,6 +18,17 @@ FA_DEVICE void load_tile(const RowMap& map, Ring<Tile, kStages>& ring, RowRun ro
   if (ptx::elect_one()) {
     ptx::mbarrier_arrive_expecting(ring.full_barrier(), Tile::kBytes);
     map.load<Tile::kRows>(tile, 0, rows, ring.full_barrier());
+  }
+  ring.advance();
+}
+
+// The same for a slot whose bytes lie in global memory as they are.
+template <class Tile, int kStages>
+FA_DEVICE void load_bytes(const void* source, Ring<Tile, kStages>& ring) {
+  const Tile tile = ring.acquire_empty();
+  if (ptx::elect_one()) {
+    ptx::mbarrier_arrive_expecting(ring.full_barrier(), Tile::kBytes);
+    ptx::bulk_load(tile.address, source, Tile::kBytes, ring.full_barrier());
   }
   ring.advance();
 }

@@ -17,6 +17,7 @@ struct Params {
   Schedule schedule;
   u32* trace;
   NewRows new_rows;  // kv_cache and split_kv, without varlen
+  u8* transposed_v;  // transposed_v: as kernels/auxiliary/transpose_values.cuh leaves it
 };
 
 // Rows that only one tile touches can leave L2 first, which keeps room for shared keys and values.

@@ -28,7 +28,9 @@ struct Pipeline {
   // The producer fills the inboxes, and the consumers read the rings. They are one and the same
   // unless FP8 tiles need a relay: see relay.cuh.
   static constexpr bool kFp8 = kIsFp8<Element>;
-  static constexpr bool kRelaysKeys = Traits::fp8_cache, kRelaysValues = kRelaysKeys || kFp8;
+  static constexpr bool kTransposesValues = kFp8 && !Traits::transposed_v;
+  static constexpr bool kRelaysKeys = Traits::fp8_cache;
+  static constexpr bool kRelaysValues = kRelaysKeys || kTransposesValues;
   static constexpr int kRelayWarps = 2;  // for each ring that has a relay
   static constexpr int kRingStages = Traits::fp8_cache ? 2 : Config::stages;
   template <class T, int kCols>
@@ -122,7 +124,7 @@ struct Pipeline {
 
   // By one thread, before a CTA barrier.
   static FA_DEVICE void init() {
-    constexpr int kFollowingLoaders = kFp8 ? 1 : 2;  // of Q and of V
+    constexpr int kFollowingLoaders = kTransposesValues ? 1 : 2;  // of Q and of V
     queue().init(kConsumerWarps + kFollowingLoaders + (kRelaysKeys + kRelaysValues) * kRelayWarps);
     for (int consumer = 0; consumer < kConsumers; consumer++)
       q_ring(consumer).init(kWarpgroupWarps);

@@ -35,12 +35,16 @@ class Producer {
 
   FA_DEVICE void run(int warp) {
     if (warp == 0) schedule_and_load_keys();
-    if constexpr (kIsFp8<Element>) {
+    if constexpr (Shared::kTransposesValues) {
       if (warp == 1) load_queries_and_values();
       if (warp >= 2) Relay<Config, Traits>::transpose_values(warp - 2);
     } else {
       if (warp == 1) load_queries();
-      if (warp == 2) load_values();
+      if constexpr (Traits::transposed_v) {
+        if (warp == 2) load_transposed_values();
+      } else {
+        if (warp == 2) load_values();
+      }
     }
   }
 
@@ -118,6 +122,26 @@ class Producer {
     while (const Work work = queue_.wait_for_front().work) {
       if constexpr (kQColsInValueRing > 0) load_q(ring, work, 0, 0);
       load_blocks(values(), ring, work);
+      queue_.pop();
+    }
+  }
+
+  // Each block lies in global memory just as wgmma wants it in shared memory.
+  FA_DEVICE void load_transposed_values() {
+    const Problem& problem = params_.problem;
+    auto ring = Shared::v_ring();
+    using Tile = decltype(ring.slot());
+    while (const Work work = queue_.wait_for_front().work) {
+      const int kv_head = work.kv_head<Traits>(problem);
+      FA_NO_UNROLL for (int block = work.steps.end - 1; block >= work.steps.begin; block--) {
+        const u8* from =
+            params_.transposed_v + Tile::offset_of(problem, work.sequence.batch, kv_head, block);
+        if constexpr (kClusterSize == 1) {
+          load_bytes(from, ring);
+        } else {
+          cluster_.load_bytes(cluster_.kValueSender, from, ring);
+        }
+      }
       queue_.pop();
     }
   }

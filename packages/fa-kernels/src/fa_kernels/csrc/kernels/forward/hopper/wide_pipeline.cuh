@@ -104,6 +104,7 @@ struct Pipeline<Config, Traits> {
   using Queue = ItemQueue<Config, Traits>;
   using Staging = OutputStaging<Element, kPanelWidth<Element>>;
 
+  static constexpr bool kTransposesValues = false;
   static constexpr bool kGathersQ = Traits::pack_gqa;
   static constexpr bool kGathersKeys = Traits::page_rows == 1;
 
