@@ -74,8 +74,7 @@ class OutputPart {
 
   FA_DEVICE void write_rows(const Work& work, PerRow<float> inverse_sum) {
     trace_.mark(Phase::store);
-    constexpr int kPieceCols =
-        kCols > kHalfWidth ? kHalfWidth / 2 : kCols;  // all at once would spill
+    constexpr int kPieceCols = kCols > kHalfWidth ? 128 : kCols;  // all at once would spill
     FA_UNROLL for (int piece = 0; piece < kCols / kPieceCols; piece++) {
       auto& out = reinterpret_cast<Accumulator<kPieceCols>*>(&out_)[piece];
       const int first_col = Shared::first_col(kRole) + piece * kPieceCols;
@@ -90,8 +89,7 @@ class OutputPart {
     if constexpr (Config::q_in_registers) out_.clear();  // or it would keep its registers meanwhile
   }
 
-  // With Q in registers there are none for addresses that are worked out once. A shuffle prevents
-  // that.
+  // With Q in registers, none are left for hoisted addresses. A shuffle prevents the hoisting.
   FA_DEVICE int first_row() const {
     return (Config::q_in_registers ? ptx::uniform(warp_) : warp_) * kFragmentRows;
   }
