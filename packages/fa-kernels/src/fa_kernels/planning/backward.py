@@ -1,16 +1,14 @@
 """Plans the backward pass. docs/backward.md explains how its kernels share the work."""
 
-import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fa_configs.architectures import WARP_SIZE
 from fa_configs.backward import STAT_TERMS_BYTES, STATS_BYTES, BackwardKernelConfig
 from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.defaults import default_backward_config
-from fa_configs.enums import DType, Pass
+from fa_configs.enums import Pass
 from fa_configs.identity import KernelIdentity
 from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
@@ -19,6 +17,13 @@ from fa_kernels.compiler.source import KernelSource
 from fa_kernels.families import FALLBACK, family_of, source_for
 from fa_kernels.features.feature import Sizes
 from fa_kernels.planning.auxiliary import AuxiliaryKernels
+from fa_kernels.planning.backward_sources import (
+    FLOAT_BYTES,
+    ConvertConfig,
+    PreprocessConfig,
+    strip_source,
+    sum_sinks_source,
+)
 from fa_kernels.planning.checks import check_config_fits
 from fa_kernels.planning.cuts import Work, choose_cut
 from fa_kernels.planning.planner import Plan, Planner, portable_only
@@ -30,12 +35,11 @@ from fa_kernels.problem.binding import Binding
 from fa_kernels.problem.call import check_index
 from fa_kernels.problem.options import Options
 from fa_kernels.problem.params import BackwardParams, DqParams
-from fa_kernels.problem.source import problem_source, require_carried
+from fa_kernels.problem.source import require_carried
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
 
 LEARNABLE = ("q", "k", "v", *(name for name, t in features.TENSORS.items() if t.learnable))
 KEY_SEMAPHORES = 2  # of a strip, for each half
-FLOAT_BYTES = 4
 
 
 def learnt(tensors: Tensors, options: Options) -> list[str]:
@@ -76,15 +80,15 @@ class BackwardPlanner(Planner):
         self._ctas_per_block = self._family.ctas_per_block(config)
         self._slots = max(ctas // self._ctas_per_block, 1)
         shape, padded = (config.dtype, config.d_head), replace(traits, width=0)
-        preprocess = _PreprocessConfig(*shape, config.B_r, config.B_c, *ends, self._folds_stats)
-        convert = _ConvertConfig(*shape, self._family.dq_vector)
+        preprocess = PreprocessConfig(*shape, config.B_r, config.B_c, *ends, self._folds_stats)
+        convert = ConvertConfig(*shape, self._family.dq_vector)
         self._preprocess = self._bind(
-            self._with_program(_strip_source("preprocess", preprocess, padded, 2), None)
+            self._with_program(strip_source("preprocess", preprocess, padded, 2), None)
         )
         self._convert = self._bind(
-            _strip_source("convert", convert, Traits(varlen=traits.varlen), 1)
+            strip_source("convert", convert, Traits(varlen=traits.varlen), 1)
         )
-        self._sum_sinks = self._bind(_sum_sinks_source())
+        self._sum_sinks = self._bind(sum_sinks_source())
         require_carried(call.features, traits, self._main.source, self._preprocess.source)
 
     def _choose_config(self) -> BackwardKernelConfig:
@@ -133,18 +137,10 @@ class BackwardPlanner(Planner):
             self._program.fill(plan, params.problem, tensors, config)
         work = self._work(sizes)
         slabs = self._choose_slabs(work, strips) if self._dq else None
-        cut = choose_cut(slabs.share_of(work) if slabs else work)
-        params.parts = cut.head_parts, cut.query_parts
-        params.section_stacks, params.tail_kv_heads = cut.section_stacks, cut.tail_stacks
-        blocks = call.kv_heads * self._tiles(sizes, sizes.seq_k, config.B_c)
-        cut_blocks = cut.tail_stacks * work.key_blocks or blocks
-        tickets = (blocks + (cut.parts - 1) * cut_blocks) * self._ctas_per_block
-        check_index("the number of key blocks", tickets + call.target.sm_count)
-        params.tickets = tickets
+        cut_heads = self._cut(params, sizes, slabs.share_of(work) if slabs else work)
+        self._add_sums(plan, strips, slabs.split_blocks if slabs else 1, cut_heads)
         if slabs:
             workspace["slab"] = Buffer((slabs.size_bytes(work),), torch.uint8)
-        cut_heads = min(cut.tail_stacks or call.kv_heads, call.kv_heads) if cut.parts > 1 else 0
-        self._add_sums(plan, strips, slabs.split_blocks if slabs else 1, cut_heads)
         if call.is_ragged:
             plan.launches.append(self._auxiliary.start_ragged(plan, params.problem))
         plan.launches.append(Launch(self._preprocess, params, padded))
@@ -157,6 +153,18 @@ class BackwardPlanner(Planner):
             plan.launches.append(self._family.backward_launch(call, config, self._main, params))
         if sizes.seq_k and not self._finishes_dq:
             plan.launches.append(Launch(self._convert, params, strips))
+
+    def _cut(self, params: BackwardParams, sizes: Sizes, work: Work) -> int:
+        """Sets the parts and the tickets, and returns how many KV heads have parts."""
+        call, cut = self.call, choose_cut(work)
+        params.parts = cut.head_parts, cut.query_parts
+        params.section_stacks, params.tail_kv_heads = cut.section_stacks, cut.tail_stacks
+        blocks = call.kv_heads * self._tiles(sizes, sizes.seq_k, self.config.B_c)
+        cut_blocks = cut.tail_stacks * work.key_blocks or blocks
+        tickets = (blocks + (cut.parts - 1) * cut_blocks) * self._ctas_per_block
+        check_index("the number of key blocks", tickets + call.target.sm_count)
+        params.tickets = tickets
+        return min(cut.tail_stacks or call.kv_heads, call.kv_heads) if cut.parts > 1 else 0
 
     def _choose_slabs(self, work: Work, strips: int) -> Slabs:
         sums_bytes = strips * MMA_TILE * self.config.d_head * FLOAT_BYTES
@@ -243,50 +251,3 @@ class BackwardPlanner(Planner):
         may_have_tail = not (call.is_ragged or call.traits.program or self._dq)
         may = not call.traits.block_list, may_have_tail
         return Work(*shape, self._slots, *may, config.deterministic)
-
-
-@dataclass(frozen=True)
-class _PreprocessConfig:
-    dtype: DType
-    d_head: int
-    B_r: int
-    B_c: int
-    late_clear: bool
-    fused_convert: bool
-    folded_stats: bool
-
-
-@dataclass(frozen=True)
-class _ConvertConfig:
-    dtype: DType
-    d_head: int
-    dq_vector: int
-
-
-@functools.cache
-def _sum_sinks_source() -> KernelSource:
-    return problem_source(
-        symbol="fa_backward_sum_sinks",
-        header="kernels/backward/sinks.cuh",
-        kernel="fa::backward::SumSinks",
-        structs={},
-        params=BackwardParams,
-        threads=WARP_SIZE * WARP_SIZE,
-        shared_bytes=WARP_SIZE * FLOAT_BYTES,
-    )
-
-
-@functools.cache
-def _strip_source(
-    name: str, config: _PreprocessConfig | _ConvertConfig, traits: Traits, tiles: int
-) -> KernelSource:
-    """A kernel with one warp to a CTA, and shared memory for some tiles of 16 rows."""
-    return problem_source(
-        symbol=f"fa_backward_{name}_{config.dtype.name.lower()}_{config.d_head}",
-        header=f"kernels/backward/{name}.cuh",
-        kernel=f"fa::backward::{name.title()}<Config, Traits>",
-        structs={"Config": config, "Traits": traits},
-        params=BackwardParams,
-        threads=WARP_SIZE,
-        shared_bytes=tiles * MMA_TILE * config.d_head * config.dtype.size_bytes,
-    )

@@ -58,33 +58,59 @@ class SplitRoles : Consumer<Config, Traits> {
   static constexpr int kValuePanels = kPanels / 2;  // of dQ, for the first warpgroup
 
   FA_DEVICE void value_step(Accumulator<Shared::kValueCols>& dv, bool last) {
-    steps_.acquire();
-    Scores scores;
-    this->issue_s(scores);
-    Rounded weights = this->template recompute_weights<0>(scores);
-    this->store_rows(gains_tile(), to_operand<Element>(scores));
-    ptx::barrier_arrive(kGainsReady + gains_slot(), kParties);
-
+    Rounded weights = make_weights();
     trace_.mark(Phase::multiply);
     Base::issue_update(dv, weights, Shared::d_o(steps_.stage()));
     if constexpr (Config::dq_kernel) {
       if (last) k_ring_.release();
+      end_step(dv, weights);
     } else {
-      trace_.mark(Phase::wait_for_turn);
-      ptx::barrier_wait(kDsReady, kParties);
+      meet_at_ds();
       trace_.mark(Phase::multiply);
+      end_step(dv, weights);
+      DqPiece dq[kValuePanels];
+      issue_pieces(dq, 0);
+      deliver_pieces<0>(dq, 0, last);
     }
-    finish<0>(dv.values, weights.slices);
-    this->release_step();
-    if constexpr (Config::dq_kernel) return;
-
-    DqPiece dq[kValuePanels];
-    FA_UNROLL for (int i = 0; i < kValuePanels; i++)
-      this->issue_dq(dq[i], ds_tile(), 0, i);
-    deliver_pieces<0>(dq, 0, last);
   }
 
   FA_DEVICE void key_step(Accumulator<Base::kWidth>& dk, bool last) {
+    Rounded d_scores = make_ds(last);
+    const auto issue_dk = [&] { Base::issue_update(dk, d_scores, Shared::q(steps_.stage())); };
+    DqPiece dq[kPanels - kValuePanels];
+    if constexpr (Config::dq_kernel) {
+      trace_.mark(Phase::multiply);
+      issue_dk();
+      this->store_ds(d_scores);
+      end_step(dk, d_scores);
+    } else if constexpr (!kIsWide<Config>) {  // dK runs while dQ is delivered
+      share_ds(d_scores);
+      issue_pieces(dq, kValuePanels);
+      issue_dk();
+      deliver_pieces<1>(dq, kValuePanels, last);
+      trace_.mark(Phase::multiply);
+      end_step(dk, d_scores);
+    } else {  // there is only one tile of Q, so dK goes first, and the next step loads during dQ
+      share_ds(d_scores);
+      issue_dk();
+      trace_.mark(Phase::multiply);
+      end_step(dk, d_scores);
+      issue_pieces(dq, kValuePanels);
+      deliver_pieces<0>(dq, kValuePanels, last);
+    }
+  }
+
+  FA_DEVICE Rounded make_weights() {
+    steps_.acquire();
+    Scores scores;
+    this->issue_s(scores);
+    const Rounded weights = this->template recompute_weights<0>(scores);
+    this->store_rows(gains_tile(), to_operand<Element>(scores));
+    ptx::barrier_arrive(kGainsReady + gains_slot(), kParties);
+    return weights;
+  }
+
+  FA_DEVICE Rounded make_ds(bool last) {
     steps_.acquire();
     Scores d_weights;
     this->issue_dp(d_weights, this->own_rows(v_ring_.slot()));
@@ -95,37 +121,32 @@ class SplitRoles : Consumer<Config, Traits> {
     trace_.mark(Phase::wait_for_turn);
     ptx::barrier_wait(kGainsReady + gains_slot(), kParties);
     trace_.mark(Phase::softmax);
-    Rounded d_scores =
-        this->gradient().score_gradients(load_gains(), d_weights, this->place(), this->half() == 0);
-    if constexpr (Config::dq_kernel) {
-      trace_.mark(Phase::multiply);
-      Base::issue_update(dk, d_scores, Shared::q(steps_.stage()));
-      this->store_ds(d_scores);
-      finish<0>(dk.values, d_scores.slices);
-      return this->release_step();
-    }
+    return this->gradient().score_gradients(load_gains(), d_weights, this->place(),
+                                            this->half() == 0);
+  }
+
+  FA_DEVICE void share_ds(const Rounded& d_scores) {
     this->store_rows(ds_tile(), d_scores);
     ptx::async_proxy_fence();
+    meet_at_ds();
+  }
+
+  FA_DEVICE void meet_at_ds() {
     trace_.mark(Phase::wait_for_turn);
     ptx::barrier_wait(kDsReady, kParties);
+  }
 
-    DqPiece dq[kPanels - kValuePanels];
-    const auto issue_pieces = [&] {
-      FA_UNROLL for (int i = kValuePanels; i < kPanels; i++)
-        this->issue_dq(dq[i - kValuePanels], ds_tile(), 0, i);
-    };
-    // dK runs while dQ is delivered. But a wide head has only one tile of Q, so there dK goes
-    // first, and the next step loads meanwhile.
-    if constexpr (!kIsWide<Config>) issue_pieces();
-    Base::issue_update(dk, d_scores, Shared::q(steps_.stage()));
-    if constexpr (!kIsWide<Config>) deliver_pieces<1>(dq, kValuePanels, last);
-    trace_.mark(Phase::multiply);
-    finish<0>(dk.values, d_scores.slices);
+  // Waits for dV or dK.
+  template <int kCols>
+  FA_DEVICE void end_step(Accumulator<kCols>& gradient, Rounded& left) {
+    finish<0>(gradient.values, left.slices);
     this->release_step();
-    if constexpr (kIsWide<Config>) {
-      issue_pieces();
-      deliver_pieces<0>(dq, kValuePanels, last);
-    }
+  }
+
+  template <int kPieces>
+  FA_DEVICE void issue_pieces(DqPiece (&dq)[kPieces], int first_panel) {
+    FA_UNROLL for (int i = 0; i < kPieces; i++)
+      this->issue_dq(dq[i], ds_tile(), 0, first_panel + i);
   }
 
   FA_DEVICE Scores load_gains() const {
