@@ -1,11 +1,15 @@
 """What servers pass: used lengths, `out`, ragged queries on a cache, and pages of any size."""
 
+import random
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import fa_kernels
 from fa_kernels import reference
+from fa_kernels.emulator.backend import EmulatorBackend
 
 HEADS = (4, 2)
 
@@ -76,6 +80,57 @@ def test_num_splits_bounds_the_splits(fa, num_splits):
 def test_more_sequences_than_the_planner_has_threads(fa):
     step = Step(fa, [(i % 3, i % 7) for i in range(255)] + [(1, 9000)], heads=(2, 1))
     step.check(step.by_varlen(causal=True, max_seqlen_q=2), causal=True)
+
+
+@pytest.mark.parametrize("garbage", [-(2**31), 2**31 - 1])
+def test_a_slot_with_no_query_may_hold_any_length_and_pages(fa, garbage):
+    step = Step(fa, [(0, 0), (1, 1500), (0, 300), (1, 1400)])
+    step.lengths[0] = step.table[0] = step.table[2] = garbage
+    step.check(step.by_varlen(causal=True, max_seqlen_q=1), causal=True)
+
+
+def planned_splits(lengths):
+    """For each of some decoding sequences with 8 KV heads, on the 132 SMs of an H100."""
+    batch, int32 = len(lengths), {"dtype": torch.int32}
+    q, cache = torch.empty(batch, 1, 8, 64).half(), torch.empty(1, 16, 8, 64).half()
+    table, plans = torch.zeros(batch, max(lengths) // 16 + 1, **int32), []
+
+    def plan_only(backend, launch, arguments, run_one=EmulatorBackend.run_one):
+        if "plan_batch" in launch.kernel.source.symbol:
+            run_one(backend, launch, arguments)
+            plans.append(arguments["plan"].flatten())
+
+    with (
+        fa_kernels.emulate("sm_90a", sm_count=132),
+        mock.patch.object(EmulatorBackend, "run_one", plan_only),
+    ):
+        fa_kernels.flash_attn_with_kvcache(
+            q, cache, cache, cache_seqlens=torch.tensor(lengths, **int32), block_table=table
+        )
+    decode_tickets = plans[0][batch + 1 : 2 * (batch + 1)]
+    return (decode_tickets.diff() // 8).tolist()
+
+
+@pytest.mark.parametrize(("batch", "splits"), [(2, 8), (4, 4), (9, 1), (32, 1), (64, 1)])
+def test_an_even_batch_is_split_only_to_fill_one_wave(batch, splits):
+    assert planned_splits(batch * [8192]) == batch * [splits]
+
+
+def test_one_long_sequence_gets_no_more_than_a_wave_of_items():
+    assert planned_splits([200_000] + 20 * [1000])[0] == 132 // 8
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_uneven_batch_has_no_item_that_would_end_it_late(seed):
+    rng = random.Random(seed)
+    lengths = [round(2 ** rng.uniform(9, 16)) for _ in range(rng.choice([17, 40, 200]))]
+    splits = planned_splits(lengths)
+    assert max(splits) * 8 <= 132
+    for b, count in enumerate(splits):
+        own = 8 * (lengths[b] + 64) / 132
+        rest = 8 * sum(length + 64 for length in lengths[b:]) / 132
+        shortest = max(8 * sum(length + 64 for length in lengths) / 132 / 32, 256)
+        assert lengths[b] / (count + 1) <= max(0.75 * rest, shortest, own)  # rounded down
 
 
 @pytest.mark.parametrize("page_size", [16, 1])

@@ -78,6 +78,10 @@ class Family(ABC):
         """For each height that a launch may give its tiles, their time in rows of a full tile."""
         return {kernel.config.B_r: kernel.config.B_r}
 
+    def only_reads(self, kernel: KernelIdentity) -> bool:
+        """Whether half of the SMs, running this forward kernel, would keep the memory busy."""
+        return False
+
     def ctas_per_block(self, config: BackwardKernelConfig) -> int:
         """How many CTAs of the backward kernel share the columns of one block of keys."""
         return 1
@@ -120,6 +124,11 @@ class Family(ABC):
     def appends_itself(self, call: Call, kernel: KernelIdentity, sizes: Sizes) -> bool:
         """Whether the forward kernel writes the new keys and values, given `params.new_rows`."""
         return False
+
+    def guess_plan(  # noqa: B027
+        self, call: Call, params: Any, cut: Splitting, cache_batch: int
+    ) -> None:
+        """Tells a kernel that only reads what it may fetch before its plan is ready."""
 
     def fixed_row_stride(self, call: Call, tensors: Mapping[str, Any]) -> int:
         """The forward kernel's trait `row_stride`."""

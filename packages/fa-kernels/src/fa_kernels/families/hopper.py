@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
 from fa_configs.config import MMA_TILE, KernelConfig
@@ -33,6 +34,8 @@ MIN_WAVES_FOR_COUNTER = 10
 MIN_KEYS_TIMES_STAGES = 4096
 # Every CTA writes all the new rows. Up to here that takes less time than a launch.
 MAX_OWN_APPEND_BYTES = 16 << 10
+_LENGTH_TABLES = ("cache_seqlens", "seqused_k", "cu_seqlens_k")
+_MOVING_KEYS = ("cache_batch_idx", "cache_leftpad", "new_k")
 
 # As kernels/backward/hopper/dq_kernel.cuh has them.
 DQ_THREADS, DQ_STAGES, DQ_OTHER_BYTES = 384, 4, 8 * 4096 + 512
@@ -90,6 +93,13 @@ class Hopper(Family):
         heights = range(config.B_r, 0, -WARPGROUP_ROWS)
         return {height: max(height, WARPGROUP_ROWS * alone / products) for height in heights}
 
+    def only_reads(self, kernel: KernelIdentity) -> bool:
+        """A decoding tile does, unless it gathers its keys, or they are FP8 or wide."""
+        config, traits = kernel.config, kernel.traits
+        has_16_bits = config.dtype.size_bytes == 2 and not traits.fp8_cache
+        is_one_consumer = config.B_r == WARPGROUP_ROWS and config.halves == 1
+        return has_16_bits and is_one_consumer and traits.page_rows != 1
+
     def ctas_per_block(self, config: BackwardKernelConfig) -> int:
         return config.halves
 
@@ -103,6 +113,8 @@ class Hopper(Family):
         binding.pointer("trace", "trace")
         if traits.transposed_v:
             binding.pointer("transposed_v", "transposed_v")
+        if traits.split_kv:
+            binding.pointer("head_start.given_k", "cu_seqlens_k")
         for name in "kv":
             binding.rows(f"new_rows.{name}", f"new_{name}")
         for name in "kv" if traits.page_rows != 1 else ():
@@ -143,6 +155,15 @@ class Hopper(Family):
         size_bytes = sizes.batch * sizes.appended * call.kv_heads * call.kv_row_bytes
         can = is_copy and kernel.traits.split_kv and not call.is_ragged
         return can and 0 < size_bytes <= MAX_OWN_APPEND_BYTES
+
+    def guess_plan(self, call: Call, params: Any, cut: Splitting, cache_batch: int) -> None:
+        """Only where a sequence's length alone says which of its keys are read first."""
+        has_lengths = not call.axes.keys().isdisjoint(_LENGTH_TABLES)
+        is_plain = call.reach_left is None and call.axes.keys().isdisjoint(_MOVING_KEYS)
+        if call.reads_cache and has_lengths and is_plain:
+            guess, stacks = params.head_start, params.problem.batch * call.kv_heads
+            guess.splits = max(min(call.target.sm_count // stacks, cut.splits), 1)
+            guess.sequence_ctas, guess.cache_batch = guess.splits * call.kv_heads, cache_batch
 
     def forward_grid(
         self, call: Call, kernel: KernelIdentity, batch: int, seq_q: int, keys: int, cut: Splitting

@@ -17,6 +17,7 @@ from fa_kernels.compiler.source import KernelSource
 from fa_kernels.families.family import Splitting
 from fa_kernels.planning.planner import Plan
 from fa_kernels.planning.shapes import Tensors
+from fa_kernels.planning.splits import Choice
 from fa_kernels.problem.binding import Binding
 from fa_kernels.problem.call import MAX_INDEX, Call, check_index
 from fa_kernels.problem.params import (
@@ -32,7 +33,7 @@ from fa_kernels.problem.source import problem_source
 from fa_kernels.runtime.launch import BoundKernel, Buffer, Launch
 
 BLOCK_WARPS = 4
-MERGE_WARP_COLUMNS = 128  # if each lane adds up all the splits of its own columns
+MERGE_CTA_COLUMNS = 512  # if each lane adds up all the splits of its own columns
 MERGE_LANE_SPLITS = 4  # that a lane reads at once
 MERGE_MAX_LANES = 8  # that share the splits of the same columns
 MERGE_CTAS_PER_SM = 8
@@ -55,10 +56,9 @@ class AuxiliaryKernels:
         kernel = self._kernel(_bind_start_ragged)
         return Launch(kernel, StartRaggedParams(problem), self._call.target.sm_count)
 
-    def plan_batch(
-        self, plan: Plan, problem: Problem, kernel: KernelIdentity, ctas: int, cut: Splitting
-    ) -> Launch:
-        """It leaves "plan", and starts a ragged batch too. `ctas` of `kernel` run at once."""
+    def plan_batch(self, plan: Plan, problem: Problem, choice: Choice, cut: Splitting) -> Launch:
+        """It leaves "plan" for the chosen kernel, and starts a ragged batch too."""
+        family, kernel, ctas = choice
         call, tile_rows = self._call, kernel.config.B_r
         self._add_offsets(plan)
         plan.workspace["plan"] = Buffer((PLAN_WORDS, plan.sizes.batch + 1), torch.int32)
@@ -78,6 +78,7 @@ class AuxiliaryKernels:
             cut.splits,
             cut.split_tiles,
             WIDE_SPLIT_COST if kernel.config.halves > 1 else 0,
+            family.only_reads(kernel),
         )
         clearing = ceil_div(plan.sizes.seq_q, PLAN_CTA_QUERIES) if call.is_ragged else 1
         return Launch(self._kernel(_bind_plan_batch), params, min(clearing, call.target.sm_count))
@@ -115,11 +116,14 @@ class AuxiliaryKernels:
         plan.workspace["partial_o"] = Buffer((partials, call.heads, call.d_value), torch.float32)
         plan.workspace["partial_lse"] = Buffer((partials, call.heads), torch.float32)
         lanes = min(ceil_div(cut.splits, MERGE_LANE_SPLITS), MERGE_MAX_LANES)
-        warps = ceil_div(queries * call.heads * call.d_value * lanes, MERGE_WARP_COLUMNS)
+        columns, sm_count = queries * call.heads * call.d_value, call.target.sm_count
+        blocks, least = (ceil_div(columns * n, MERGE_CTA_COLUMNS) for n in (lanes, 1))
+        if cut.planned:  # `lanes` is only a bound, and one CTA fits beside the forward kernel's
+            blocks = min(blocks, max(least, sm_count))
         return Launch(
             self._kernel(_bind_merge, cut.planned),
             MergeSplitsParams(problem, None, cut.splits),
-            min(ceil_div(warps, BLOCK_WARPS), MERGE_CTAS_PER_SM * call.target.sm_count),
+            min(blocks, MERGE_CTAS_PER_SM * sm_count),
             starts_early=call.target.arch == HOPPER,
         )
 

@@ -72,7 +72,7 @@ class ForwardPlanner(Planner):
         batch, seq_q, heads = sizes.batch, sizes.seq_q, call.heads
         keys = round_up(sizes.longest_keys, KEY_STEP)
         tiling, cut = self._arrange(self._lengths(sizes, keys))
-        family, kernel, resident_ctas = self._choice(tiling)
+        family, kernel, _ = choice = self._choice(tiling)
         family.check_sizes(call, kernel, sizes)
         if "o" not in tensors:
             layout = call.options.out_heads_first
@@ -89,7 +89,7 @@ class ForwardPlanner(Planner):
 
         problem, auxiliary = call.problem(sizes), self._auxiliary
         if cut.planned:
-            launches.append(auxiliary.plan_batch(plan, problem, kernel, resident_ctas, cut))
+            launches.append(auxiliary.plan_batch(plan, problem, choice, cut))
         elif call.is_ragged and seq_q:
             launches.append(auxiliary.start_ragged(plan, problem))
         may_append = sizes.appended and not cut.planned
@@ -112,6 +112,8 @@ class ForwardPlanner(Planner):
         params.problem, params.schedule = problem, grid.schedule
         if appends_itself:
             params.new_rows.cache_batch = tensors["k"].shape[0]
+        if cut.planned and family.only_reads(kernel):
+            family.guess_plan(call, params, cut, tensors["k"].shape[0])
         launches.append(Launch(bound, params, *grid[1:]))
         if cut.splits > 1:
             launches.append(auxiliary.merge_splits(plan, problem, kernel, cut))

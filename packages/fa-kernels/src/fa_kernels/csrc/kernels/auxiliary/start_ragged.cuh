@@ -27,6 +27,7 @@ class StartRagged {
   static constexpr int kMinCtasPerSm = 1;
   static constexpr int kSharedBytes = 0;
 
+  template <bool kMayBeBackward = true>
   static FA_DEVICE void run(const Params& params) {
     const Problem& problem = params.problem;
     const int sequences = count_sequences(params);
@@ -37,7 +38,7 @@ class StartRagged {
     queries.copy_to(problem.cu_seqlens_q, problem.batch);
     if (keys.given) keys.copy_to(problem.cu_seqlens_k, problem.batch);
 
-    if (params.d_q.data) {
+    if (kMayBeBackward && params.d_q.data) {
       const int kv_heads = problem.heads / problem.group;
       queries.for_unowned([&](int row) { clear(params.d_q, row, problem.heads, problem.d_head); });
       keys.for_unowned([&](int row) {

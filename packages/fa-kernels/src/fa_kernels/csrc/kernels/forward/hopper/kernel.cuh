@@ -51,6 +51,7 @@ struct Kernel {
     if (is_in_cluster()) ptx::sync_cluster();  // the partner's barriers are ready too
     if constexpr (Traits::block_list) ptx::wait_for_previous_kernel();  // the lists
     if constexpr (Traits::split_kv) {
+      if (warp == kSpareWarp) take_head_start(params);
       ptx::wait_for_previous_kernel();  // the plan
       ptx::let_next_kernel_start();     // the merge
     }
@@ -69,8 +70,20 @@ struct Kernel {
   }
 
  private:
+  static constexpr int kSpareWarp = 3;  // of the producer
+
   // The planner decides for each launch, so that lengths never change the kernel.
   static FA_DEVICE bool is_in_cluster() { return Config::multicast && ptx::cluster_size() == 2; }
+
+  // A planned kernel has neither trait. Trading registers would make the producer wait for this.
+  static FA_DEVICE void take_head_start(const Params& params) {
+    constexpr bool kMayBePlanned = !Traits::kv_cache && !Traits::varlen;
+    if constexpr (kMayBePlanned && !kTradesRegisters && !kIsFp8<Element> && !Shared::kGathersKeys) {
+      using KTile = decltype(Shared::k_inbox().slot());
+      using VTile = decltype(Shared::v_inbox().slot());
+      params.head_start.prefetch<Traits, KTile, VTile>(params.problem, params.k, params.v);
+    }
+  }
 
   static FA_DEVICE void consume(const Params& params, int warp) {
     constexpr int kForLeader = Config::q_in_registers ? 8 : 0;  // from a wide head's follower

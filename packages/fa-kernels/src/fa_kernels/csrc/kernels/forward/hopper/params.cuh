@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/sm90/row_map.cuh"
+#include "kernels/forward/hopper/head_start.cuh"
 #include "kernels/forward/hopper/new_rows.cuh"
 #include "kernels/forward/schedule.cuh"
 
@@ -16,8 +17,9 @@ struct Params {
   Problem problem;
   Schedule schedule;
   u32* trace;
-  NewRows new_rows;  // kv_cache and split_kv, without varlen
-  u8* transposed_v;  // transposed_v: as kernels/auxiliary/transpose_values.cuh leaves it
+  NewRows new_rows;      // kv_cache and split_kv, without varlen
+  u8* transposed_v;      // transposed_v: as kernels/auxiliary/transpose_values.cuh leaves it
+  HeadStart head_start;  // with a plan, in decoding tiles
 };
 
 // Rows that only one tile touches can leave L2 first, which keeps room for shared keys and values.
