@@ -14,7 +14,7 @@ from fa_configs.architectures import HOPPER, WARP_SIZE
 from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
 from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.defaults import default_config
-from fa_configs.enums import Pass, SoftmaxMode
+from fa_configs.enums import Pass
 from fa_configs.hopper import HopperForwardKernelConfig
 from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
@@ -38,7 +38,7 @@ from fa_kernels.programs.cpp import (
     has_derivative,
     learns_from_score,
     learnt_loads,
-    reads_matrix,
+    may_be_flat,
     words_of,
     write_program,
 )
@@ -143,9 +143,11 @@ class ProgramPlanner:
             return config
         if program.score is None and traits.block_list and config.d_head == 128:
             return replace(config, q_in_registers=True, l2_hints=True)  # a mask leaves room for Q
-        if reads_matrix(program) and config.B_r == 256:
-            # Speculation keeps the scores for a second try, and the next bias would then spill.
-            return replace(config, softmax=SoftmaxMode.LAZY)
+        if config.d_head == 128 and not traits.is_decode and may_be_flat(program):
+            # Each fragment is tested for flatness, so long ones are cheaper.
+            return default_config(
+                arch, call.dtype, call.tile_width, replace(traits, block_list=True)
+            )
         return config
 
     def compiled_into(self, source: KernelSource, config: KernelConfig | None) -> KernelSource:

@@ -79,9 +79,9 @@ def has_derivative(program: Program) -> bool:
     return program.score is not None and factored(program.score).slope is not ONE
 
 
-def reads_matrix(program: Program) -> bool:
-    """Whether the score has a bias that is loaded a block ahead."""
-    return _find_matrix(program, program.score) is not None
+def may_be_flat(program: Program) -> bool:
+    """In the forward pass."""
+    return _flatness(program, KEY) is not None
 
 
 def learns_from_score(program: Program) -> bool:
@@ -95,10 +95,7 @@ def write_program(program: Program, *, backward: bool = False) -> str:
     partials = learnt_loads(program) if backward else {}
     score_matrix, mask_matrix = (_find_matrix(program, root) for root in (score, mask))
     column = QUERY if backward else KEY
-    inlined = is_inlined(score) and is_inlined(mask)
-    flat = None
-    if score is not None and inlined and score_matrix is None and is_short_when_flat(score):
-        flat = flat_along(score, column)
+    flat = _flatness(program, column)
     constants = {
         "bool kScores": score is not None,
         "bool kMasks": mask is not None,
@@ -111,7 +108,7 @@ def write_program(program: Program, *, backward: bool = False) -> str:
         "int kScoreColumns": columns_per_trip(score),
         "int kMaskColumns": columns_per_trip(mask),
         "bool kMayBeFlat": flat is not None,
-        "bool kInlined": inlined,
+        "bool kInlined": is_inlined(score) and is_inlined(mask),
         "bool kMayPackMask": is_worth_packing(mask),
         "float kScoreFactor": parts.inner,
         "float kLogitFactor": parts.outer,
@@ -179,6 +176,14 @@ def _score_functions(
         lines += body.function(f"void add_{name}_terms", f"Position at, {entry}Terms& terms")
     members = (f"  {_cpp_type(node)} {name};" for node, name in terms.items())
     return ["", "struct Terms {", *members, "};", *lines]
+
+
+def _flatness(program: Program, column: Node) -> Node | None:
+    score = program.score
+    if score is None or not (is_inlined(score) and is_inlined(program.mask)):
+        return None
+    has_use = is_short_when_flat(score) and _find_matrix(program, score) is None
+    return flat_along(score, column) if has_use else None
 
 
 def _find_matrix(program: Program, root: Node | None) -> Node | None:

@@ -29,10 +29,7 @@ struct alignas(8) ShownScores {
 
   template <class Program, bool kTransposed>
   static FA_DEVICE ShownScores of(const Problem& problem, Corner<kTransposed> corner) {
-    // Even a short mask gets a loop, unless its entries are in registers.
-    constexpr int kPerTrip = Program::kMaskEntryBytes > 0           ? 32
-                             : Program::kMaskColumns == kAllColumns ? 8
-                                                                    : Program::kMaskColumns;
+    constexpr int kPerTrip = Program::kMaskColumns == kAllColumns ? 32 : Program::kMaskColumns;
     const auto entries = mask_entries<Program, kCols>(problem, corner);
     ShownScores shown{};
     const auto evaluate = [&](int word, int first) {

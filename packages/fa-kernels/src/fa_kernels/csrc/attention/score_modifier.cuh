@@ -178,13 +178,9 @@ struct RowModifiers {
       inputs.terms.for_each(problem, inputs.corner, inputs.matrix.arrange(), modify, scores);
     }
     if (!Traits::block_list || !visit.masked) return;
-    if constexpr (kMayBePacked<kKeys>) {
-      ShownScores<kKeys> shown = inputs.shown;
-      if (visit.slot >= kMaskSlots) {
-        shown = shown.template of<ProgramOf<Traits>>(problem, inputs.corner);
-      }
+    if (kMayBePacked<kKeys> && visit.slot < kMaskSlots) {
       scores.for_each([&](float& score, int r, int c) {
-        if (!shown.at(r, c)) score = -ptx::infinity();
+        if (!inputs.shown.at(r, c)) score = -ptx::infinity();
       });
     } else {
       inputs.hide(problem, scores);

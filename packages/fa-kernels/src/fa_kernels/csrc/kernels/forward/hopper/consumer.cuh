@@ -273,7 +273,8 @@ class Consumer {
   // A rare rescale would make this warpgroup late for its turn. So it waits until that turn's
   // Q K^T is under way.
   FA_DEVICE void rescale(PerRow<float> factor) {
-    constexpr bool kIsCrowded = Shared::kSumsBorrowQ && !Traits::no_lse;  // no registers for a debt
+    // These have no registers for a debt.
+    constexpr bool kIsCrowded = Traits::program || (Shared::kSumsBorrowQ && !Traits::no_lse);
     if constexpr (Config::softmax == SoftmaxMode::plain || kIsCrowded) {
       out_.scale_rows(factor);
     } else {
