@@ -141,9 +141,13 @@ def _score_functions(
 ) -> list[str]:
     """The last stages come first, since they decide which terms the earlier ones must leave."""
     terms: dict[Node, str] = {}
+    inlined, matrix = is_inlined(program.score), _find_matrix(program, program.score)
 
     def stage_of(node: Node) -> int:
-        return 2 if "score" in node.inputs else int(column.value in node.inputs)
+        # Terms reach a function that is not inlined through memory, so it gets only the position.
+        if "score" in node.inputs or not (inlined or node.op == "input"):
+            return 2
+        return int(column.value in node.inputs)
 
     def body_of(stage: int) -> _Body:
         def given(node: Node) -> str | None:
@@ -153,9 +157,7 @@ def _score_functions(
                 return None
             return "terms." + terms.setdefault(node, f"t{len(terms)}")
 
-        return _Body(
-            program, _find_matrix(program, program.score), is_inlined(program.score), given
-        )
+        return _Body(program, matrix, inlined or stage < 2, given)
 
     body, parameters = body_of(2), "const Terms& terms, float score"
     slope = parts.slope if column is QUERY else ONE
