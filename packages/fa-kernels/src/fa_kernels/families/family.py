@@ -60,6 +60,15 @@ class Family(ABC):
         """Any config, without the techniques that this kind of call cannot use."""
         return config
 
+    def for_program(
+        self, default: KernelConfig, traits: Traits, has_score: bool, may_be_flat: bool
+    ) -> KernelConfig:
+        """The forward default for a call with a mask or score function."""
+        return default
+
+    def for_long_score(self, default: BackwardKernelConfig) -> BackwardKernelConfig:
+        return default
+
     def can_keep_scores(self, config: KernelConfig) -> bool:
         """Whether the backward kernel can have S at hand beside dP, as some programs need."""
         return True

@@ -4,8 +4,10 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+from fa_configs.architectures import HOPPER
 from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
 from fa_configs.config import MMA_TILE, KernelConfig
+from fa_configs.defaults import default_config
 from fa_configs.enums import Pass
 from fa_configs.hopper import WARPGROUP_ROWS, HopperForwardKernelConfig
 from fa_configs.identity import KernelIdentity
@@ -75,6 +77,22 @@ class Hopper(Family):
         """A slab's rows must have a length that the host knows, and no gaps."""
         assert isinstance(config, HopperBackwardKernelConfig)
         return replace(config, dq_kernel=False) if traits.varlen or traits.block_list else config
+
+    def for_program(
+        self, default: KernelConfig, traits: Traits, has_score: bool, may_be_flat: bool
+    ) -> KernelConfig:
+        assert isinstance(default, HopperForwardKernelConfig)
+        if default.d_head == 128 and traits.block_list and not has_score:
+            return replace(default, q_in_registers=True, l2_hints=True)  # a mask leaves room for Q
+        if default.d_head == 128 and may_be_flat and not traits.is_decode:
+            # Each fragment is tested for flatness, so long ones are cheaper.
+            return default_config(HOPPER, default.dtype, 128, replace(traits, block_list=True))
+        return default
+
+    def for_long_score(self, default: BackwardKernelConfig) -> BackwardKernelConfig:
+        """late_dq has two copies of a step, which a long score would be slow to compile for."""
+        assert isinstance(default, HopperBackwardKernelConfig)
+        return replace(default, late_dq=False)
 
     def can_keep_scores(self, config: KernelConfig) -> bool:
         """Above width 128, one warpgroup has S and the other dP."""

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from fa_configs.architectures import HOPPER, WARP_SIZE
-from fa_configs.backward import BackwardKernelConfig, HopperBackwardKernelConfig
+from fa_configs.backward import BackwardKernelConfig
 from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.defaults import default_config
 from fa_configs.enums import Pass
-from fa_configs.hopper import HopperForwardKernelConfig
 from fa_configs.model import ceil_div
 from fa_configs.traits import Traits
 from fa_kernels.compiler.source import KernelSource, with_definitions
+from fa_kernels.families import family_of
 from fa_kernels.features.feature import Sizes
 from fa_kernels.planning.shapes import Tensors
 from fa_kernels.problem.binding import Binding
@@ -128,27 +128,16 @@ class ProgramPlanner:
         )
 
     def backward_config(self, default: BackwardKernelConfig) -> BackwardKernelConfig:
-        """late_dq has two copies of a step, which a long score would be slow to compile for."""
         is_long = self.keeps_scores or columns_per_trip(self._program.score) != ALL_COLUMNS
-        if is_long and isinstance(default, HopperBackwardKernelConfig):
-            return replace(default, late_dq=False)
-        return default
+        return family_of(default).for_long_score(default) if is_long else default
 
     def default_config(self, arch: str, traits: Traits) -> KernelConfig:
         """For the forward pass. Only a BlockMask needs tiles that divide its blocks."""
         call, program = self._call, self._program
         traits = replace(traits, block_list=program.block_size is not None)
         config = default_config(arch, call.dtype, call.tile_width, traits)
-        if not isinstance(config, HopperForwardKernelConfig):
-            return config
-        if program.score is None and traits.block_list and config.d_head == 128:
-            return replace(config, q_in_registers=True, l2_hints=True)  # a mask leaves room for Q
-        if config.d_head == 128 and not traits.is_decode and may_be_flat(program):
-            # Each fragment is tested for flatness, so long ones are cheaper.
-            return default_config(
-                arch, call.dtype, call.tile_width, replace(traits, block_list=True)
-            )
-        return config
+        has_score, is_flat = program.score is not None, may_be_flat(program)
+        return family_of(config).for_program(config, traits, has_score, is_flat)
 
     def compiled_into(self, source: KernelSource, config: KernelConfig | None) -> KernelSource:
         """With no `config`, the kernel follows no lists, and so must look each block up.
