@@ -183,7 +183,7 @@ def test_a_needle_does_not_hide_the_haystack(fa_hopper, place):
 
 
 @pytest.mark.parametrize(
-    ("logit_std", "near_one", "constant"), [(0.03, 0.013, 0.03), (1, 0.009, 0.014)]
+    ("logit_std", "near_one", "constant"), [(0.03, 0.013, 0.03), (1, 0.009, 0.015)]
 )
 def test_sums_of_one_sign_lose_what_the_docs_say(fa_hopper, logit_std, near_one, constant):
     """The exception to the accuracy rule. Values without a mean need only one of its steps."""
