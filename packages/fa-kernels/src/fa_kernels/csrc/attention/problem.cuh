@@ -1,5 +1,5 @@
 // What to compute, as far as it is known only at run time. Traits says at compile time which parts
-// are in use; the others are never read. fa_kernels/problem/params.py mirrors these structs.
+// are in use; the others are never read. fa_kernels/problem/params.py reads these structs.
 #pragma once
 
 #include "tiles/basics.cuh"

@@ -13,7 +13,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct AppendToCacheParams {
   Problem problem;
   TensorRef new_k, new_v;

@@ -12,7 +12,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct MergeSplitsParams {
   Problem problem;
   int* plan;  // null if the batch is dense and every query has `splits`

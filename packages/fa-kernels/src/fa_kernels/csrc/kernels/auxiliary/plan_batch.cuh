@@ -15,7 +15,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct PlanBatchParams {
   StartRaggedParams start;
   int* plan;

@@ -17,7 +17,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors both.
+// fa_kernels/problem/params.py reads both.
 struct QuantizedTensor {
   TensorRef given, rounded;
   float* descales;  // (batch, kv_heads), contiguous

@@ -8,7 +8,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct Rotary {
   const void* cos;  // (positions, columns / 2), of the rows' element type
   const void* sin;

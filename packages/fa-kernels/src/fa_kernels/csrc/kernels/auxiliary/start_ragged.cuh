@@ -11,7 +11,7 @@
 
 namespace fa::auxiliary {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct StartRaggedParams {
   Problem problem;  // this kernel writes its offsets
   const int* given_q;

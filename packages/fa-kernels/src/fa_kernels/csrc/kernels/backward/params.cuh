@@ -1,4 +1,4 @@
-// The argument of the backward kernels. Static asserts hold Python's mirror to it.
+// The argument of the backward kernels. fa_kernels/problem/params.py reads it.
 //
 // With P the attention weights, and delta = rowsum(dO * O) - dLSE for each query:
 //

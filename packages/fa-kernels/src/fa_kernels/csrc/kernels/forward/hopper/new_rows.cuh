@@ -11,7 +11,7 @@
 
 namespace fa::forward::hopper {
 
-// fa_kernels/problem/params.py mirrors it.
+// fa_kernels/problem/params.py reads it.
 struct NewRows {
   TensorRef k, v;   // of the cache's type, which has 16 bits
   int cache_batch;  // the size of the cache's first axis; 0 if this kernel is not to append

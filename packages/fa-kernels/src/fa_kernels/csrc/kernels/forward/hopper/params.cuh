@@ -1,4 +1,4 @@
-// The Hopper forward kernel's argument. fa_kernels/problem/params.py mirrors it.
+// The Hopper forward kernel's argument. fa_kernels/problem/params.py reads it.
 #pragma once
 
 #include "arch/sm90/row_map.cuh"

@@ -1,4 +1,4 @@
-// The portable forward kernel's argument. fa_kernels/problem/params.py mirrors it.
+// The portable forward kernel's argument. fa_kernels/problem/params.py reads it.
 #pragma once
 
 #include "kernels/forward/schedule.cuh"
