@@ -21,19 +21,6 @@ struct Device {
     CUcontext current;
     return driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context;
   }
-
-  std::string name() const {
-    char text[256];
-    driver.check(driver.cuDeviceGetName(text, sizeof(text), handle), "Reading the GPU's name");
-    return text;
-  }
-
-  template <CUdevice_attribute kAttribute>
-  int attribute() const {
-    int value;
-    driver.check(driver.cuDeviceGetAttribute(&value, kAttribute, handle), "Querying the GPU");
-    return value;
-  }
 };
 
 // Makes a device current for a scope. A new thread has no context, and a thread working on

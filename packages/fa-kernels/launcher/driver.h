@@ -36,8 +36,6 @@ class Driver {
   FA_DRIVER_FUNCTION(cuInit);
   FA_DRIVER_FUNCTION(cuGetErrorString);
   FA_DRIVER_FUNCTION(cuDeviceGet);
-  FA_DRIVER_FUNCTION(cuDeviceGetName);
-  FA_DRIVER_FUNCTION(cuDeviceGetAttribute);
   FA_DRIVER_FUNCTION(cuDevicePrimaryCtxRetain);
   FA_DRIVER_FUNCTION(cuCtxGetCurrent);
   FA_DRIVER_FUNCTION(cuCtxGetDevice);

@@ -1,8 +1,7 @@
 // The end of every attention call: allocate the workspace, fill in addresses and strides, and
 // launch. It links against no torch, and so survives torch's upgrades.
 #include "bound_kernel.h"
-#include "counters.h"
-#include "scratch.h"
+#include "streams.h"
 #include "tensor_map.h"
 
 namespace fa {
@@ -10,16 +9,20 @@ namespace fa {
 // Each run works on its own copy of the params, so any thread may call it.
 class Launcher {
  public:
-  Launcher(const Device& device, py::object current_stream, py::object allocate)
-      : device_(device),
-        counters_(device),
-        anchor_(device),
+  Launcher(int index, const std::string& library, py::object current_stream, py::object allocate)
+      : device_(index, library),
+        streams_(device_),
+        anchor_(device_),
         current_stream_(std::move(current_stream)),
         allocate_(std::move(allocate)) {}
 
   bool uses_scratch = true;  // tests turn it off, to give each call memory that is full of NaN
 
   const Anchor& anchor() const { return anchor_; }
+
+  Kernel load(const std::string& cubin, const std::string& symbol, int threads, int shared_bytes) {
+    return {device_, cubin, symbol, threads, shared_bytes};
+  }
 
   // `Backend.run` in runtime/backend.py describes the arguments.
   void run(const py::list& launches, const py::dict& given, const py::dict& workspace) {
@@ -32,7 +35,7 @@ class Launcher {
     }
     // Freed on return. Torch's allocator gives it out again only behind our launches on the stream.
     py::object memory;
-    Scratch::Loan loan;
+    Streams::Loan loan;
     if (!workspace.empty()) memory = place(workspace, arguments, stream, loan);
     for (const py::handle launch : launches) run_one(launch, arguments, stream);
   }
@@ -42,7 +45,7 @@ class Launcher {
 
   // Lays the buffers out end to end and appends them to `arguments`. Returns what it allocated.
   py::object place(const py::dict& workspace, std::vector<Argument>& arguments, CUstream stream,
-                   Scratch::Loan& loan) {
+                   Streams::Loan& loan) {
     std::vector<std::pair<size_t, size_t>> to_zero;
     const size_t first = arguments.size();
     size_t total = 0;
@@ -54,7 +57,7 @@ class Launcher {
       if (bytes && buffer[2].cast<bool>()) to_zero.emplace_back(total, bytes);
       total += (bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment;
     }
-    if (uses_scratch && total <= Scratch::kBytes) scratch_.borrow(device_.driver, stream, loan);
+    if (uses_scratch && total <= Streams::kScratchBytes) streams_.lend_scratch(stream, loan);
     py::object memory = loan.address ? py::none() : allocate_(total);
     const auto base = loan.address ? loan.address : memory.attr(data_ptr_)().cast<CUdeviceptr>();
     for (size_t i = first; i < arguments.size(); i++) arguments[i].value += base;
@@ -84,7 +87,7 @@ class Launcher {
 
     kernel.fill(params, arguments);
     if (launch.attr(uses_counter_).cast<bool>()) {
-      const CUdeviceptr counter = counters_.for_launch_on(stream);
+      const CUdeviceptr counter = streams_.counter_for(stream);
       std::memcpy(params + kernel.counter_offset.value(), &counter, sizeof(counter));
     }
     const bool starts_early = launch.attr(starts_early_).cast<bool>();
@@ -98,9 +101,8 @@ class Launcher {
   }
 
   Device device_;
-  Counters counters_;
+  Streams streams_;
   Anchor anchor_;
-  Scratch scratch_;
   py::object current_stream_, allocate_;
   const py::str kernel_ = interned("kernel"), loaded_ = interned("loaded"),
                 params_ = interned("params"), blocks_ = interned("blocks"),
@@ -116,33 +118,20 @@ PYBIND11_MODULE(_launcher, module) {
 
   module.def("describe", &describe);
 
-  py::class_<Device>(module, "Device")
-      .def(py::init<int, const std::string&>())
-      .def_property_readonly("name", &Device::name)
-      .def_property_readonly("major",
-                             &Device::attribute<CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR>)
-      .def_property_readonly("minor",
-                             &Device::attribute<CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR>)
-      .def_property_readonly("sm_count",
-                             &Device::attribute<CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT>)
-      .def_property_readonly(
-          "max_shared_bytes",
-          &Device::attribute<CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN>);
-
   py::class_<Anchor>(module, "Anchor")
       .def_property_readonly("address", &Anchor::address)
       .def("encode_tensor_map", &Anchor::encode_tensor_map);
 
-  py::class_<Kernel>(module, "Kernel")
-      .def(py::init<const Device&, const std::string&, const std::string&, int, int>());
+  py::class_<Kernel>(module, "Kernel");
 
   py::class_<BoundKernel>(module, "BoundKernel")
       .def(py::init<const Kernel&, const std::vector<BoundKernel::PlacedSlot>&,
                     std::optional<size_t>>());
 
   py::class_<Launcher>(module, "Launcher")
-      .def(py::init<const Device&, py::object, py::object>())
+      .def(py::init<int, const std::string&, py::object, py::object>())
       .def_property_readonly("anchor", &Launcher::anchor)
       .def_readwrite("uses_scratch", &Launcher::uses_scratch)
+      .def("load", &Launcher::load)
       .def("run", &Launcher::run);
 }

@@ -30,13 +30,12 @@ class Anchor {
 
   // `spec` is a TensorMapSpec, which has checked its own values.
   pybind11::bytes encode_tensor_map(pybind11::handle spec) const {
-    static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1, 1};
-    const auto element = kElements.at(spec.attr("element").cast<std::string>());
+    static constexpr cuuint32_t kEveryElement[] = {1, 1, 1, 1};
+    const auto element = kElements.at(spec.attr("element_bytes").cast<int>());
     const auto swizzle = kSwizzles.at(spec.attr("swizzle_bytes").cast<int>());
     const auto dims = spec.attr("dims").cast<std::vector<cuuint64_t>>();
     const auto box = spec.attr("box").cast<std::vector<cuuint32_t>>();
-    auto strides_bytes = spec.attr("strides_bytes").cast<std::vector<cuuint64_t>>();
-    strides_bytes.push_back(0);  // never read, but the driver refuses a null array at rank 1
+    const auto strides_bytes = spec.attr("strides_bytes").cast<std::vector<cuuint64_t>>();
 
     CurrentDevice current(device_);
     alignas(128) CUtensorMap map;
@@ -51,11 +50,11 @@ class Anchor {
 
  private:
   static constexpr size_t kBytes = 1 << 20;
-  static inline const std::map<std::string, CUtensorMapDataType> kElements = {
-      {"fp8", CU_TENSOR_MAP_DATA_TYPE_UINT8},
-      {"fp16", CU_TENSOR_MAP_DATA_TYPE_FLOAT16},
-      {"bf16", CU_TENSOR_MAP_DATA_TYPE_BFLOAT16},
-      {"fp32", CU_TENSOR_MAP_DATA_TYPE_FLOAT32}};
+  // Boxes are only copied, so the size is all that matters of a type.
+  static inline const std::map<int, CUtensorMapDataType> kElements = {
+      {1, CU_TENSOR_MAP_DATA_TYPE_UINT8},
+      {2, CU_TENSOR_MAP_DATA_TYPE_UINT16},
+      {4, CU_TENSOR_MAP_DATA_TYPE_UINT32}};
   static inline const std::map<int, CUtensorMapSwizzle> kSwizzles = {
       {0, CU_TENSOR_MAP_SWIZZLE_NONE},
       {32, CU_TENSOR_MAP_SWIZZLE_32B},

@@ -70,7 +70,8 @@ def row_map():
 
     def describe(index, element, dims, row_bytes, box, swizzle=128, batch_bytes=0, head_bytes=0):
         strides = (row_bytes, 16, 2**34)
-        spec = TensorMapSpec(element, (*dims, 2**30, 2**30), strides, (*box, 1, 1), swizzle)
+        size = int(element[2:]) // 8  # from a name such as "bf16"
+        spec = TensorMapSpec(size, (*dims, 2**30, 2**30), strides, (*box, 1, 1), swizzle)
         return index, spec, (batch_bytes, row_bytes, head_bytes)
 
     return describe

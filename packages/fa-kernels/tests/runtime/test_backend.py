@@ -9,7 +9,7 @@ from fa_kernels.runtime.cuda import architecture_of
 from fa_kernels.runtime.launch import Launch, TensorMapSpec
 
 CPU = torch.device("cpu")
-SPEC = TensorMapSpec("fp16", (128, 100), (256,), (64, 64))
+SPEC = TensorMapSpec(2, (128, 100, 1, 1), (256, 0, 0), (64, 64, 1, 1))
 
 
 def test_cpu_backends_nest_reach_other_threads_and_end():
@@ -32,23 +32,16 @@ def test_unsupported_gpu():
 @pytest.mark.parametrize(
     ("change", "rule"),
     [
-        ({"box": (64,)}, "as many box sizes"),
-        ({"dims": (128, 0)}, "sizes from 1"),
-        ({"box": (64, 257)}, "box sizes from 1 to 256"),
-        ({"strides_bytes": (2**40,)}, "strides from 0"),
-        ({"strides_bytes": (264,)}, "multiples of 16"),
-        ({"box": (128, 64)}, "no wider than its swizzle"),
+        ({"dims": (128, 0, 1, 1)}, "sizes from 1"),
+        ({"box": (64, 257, 1, 1)}, "box sizes from 1 to 256"),
+        ({"strides_bytes": (2**40, 0, 0)}, "strides from 0"),
+        ({"strides_bytes": (264, 0, 0)}, "multiples of 16"),
+        ({"box": (128, 64, 1, 1)}, "no wider than its swizzle"),
     ],
 )
 def test_tensor_map_rules(change, rule):
     with pytest.raises(ValueError, match=rule):
         dataclasses.replace(SPEC, **change)
-
-
-def test_any_stride_will_do_for_a_dimension_of_one():
-    assert dataclasses.replace(SPEC, dims=(128, 1), strides_bytes=(2**41 + 2,)).strides_bytes == (
-        0,
-    )
 
 
 def test_too_many_blocks():

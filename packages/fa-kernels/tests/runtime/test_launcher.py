@@ -7,6 +7,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ launcher = pytest.importorskip(
 )
 
 SOURCE = KernelSource("idle", 'extern "C" __global__ void idle() {}', 384, 200_000)
-SPEC = TensorMapSpec("bf16", (128, 2**31, 3, 2), (2**39, 0, 256), (64, 128, 1, 1))
+SPEC = TensorMapSpec(2, (128, 2**31, 3, 2), (2**39, 0, 256), (64, 128, 1, 1))
 MAP = Slot("map", "first", 0, tensor_map=lambda _: SPEC)
 SLOTS = [
     MAP,
@@ -92,10 +93,15 @@ class FakeDriver:
         return self.calls.last_launch().contents
 
 
+def properties(index):
+    return SimpleNamespace(name=f"Fake H100 {index}", major=9, minor=0, multi_processor_count=132)
+
+
 @pytest.fixture
 def driver(library, monkeypatch):
     fake = FakeDriver(library)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", fake.streams.get, raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     yield fake
     for name in ("capturing", "init_result", "launch_result", "encode_result"):
         fake.control(name).value = 0
@@ -158,7 +164,7 @@ def test_a_tensor_map_starts_at_the_anchor(prepare, driver, tensors):
     assert encoded.rank == 4
     assert (encoded.dims[:4], encoded.strides[:3]) == ([128, 2**31, 3, 2], [2**39, 0, 256])
     assert encoded.box[:4] == [64, 128, 1, 1]
-    assert encoded.element == CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    assert encoded.element == CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16
     assert encoded.swizzle == CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
 
 
@@ -367,12 +373,12 @@ def test_too_much_shared_memory(library, driver):
         _ = BoundKernel(CudaBackend(0, library), source, Params).loaded
 
 
-def test_missing_driver(tmp_path):
+def test_missing_driver(tmp_path, driver):
     with pytest.raises(RuntimeError, match=r"driver was not found.*Install it"):
         CudaBackend(0, str(tmp_path / "libcuda.so.1"))
 
 
-def test_old_driver(tmp_path):
+def test_old_driver(tmp_path, driver):
     old = build_library(tmp_path / "libcuda.so.1", "-xc", "-", text="int cuInit() { return 0; }")
     with pytest.raises(RuntimeError, match=r"too old.*Update it"):
         CudaBackend(0, old)

@@ -126,7 +126,7 @@ def test_tensor_map(stride):
     backend = backend_for(x.device)
     if backend.arch.startswith("sm_8"):
         pytest.skip("needs TMA")
-    spec = TensorMapSpec("fp32", (8, 4, 2**30, 2**30), (4 * stride, 16, 2**34), (8, 4, 1, 1), 0)
+    spec = TensorMapSpec(4, (8, 4, 2**30, 2**30), (4 * stride, 16, 2**34), (8, 4, 1, 1), 0)
     source = KernelSource("copy_box", KERNEL, 32, 256)
     slots = [Slot("origin", "x", from_anchor=True), Slot("out", "out")]
     slots.append(Slot("map", "x", 0, tensor_map=lambda _: spec))

@@ -8,7 +8,7 @@ import torch
 
 from fa_kernels.compiler.structs import StructReader
 from fa_kernels.emulator.host_compiler import TWIN_ROOT
-from fa_kernels.runtime.launch import ELEMENT_BYTES, BoundKernel, TensorMapSpec
+from fa_kernels.runtime.launch import BoundKernel, TensorMapSpec
 
 # Nothing is read there. Between Linux's heap and its mappings, it has tensors on both sides.
 ANCHOR = 0x7000_0000_0000
@@ -44,7 +44,7 @@ def region_of(tensor: torch.Tensor) -> Region:
 
 
 def encode_tensor_map(spec: TensorMapSpec) -> bytes:
-    strides = (ELEMENT_BYTES[spec.element], *spec.strides_bytes)
+    strides = (spec.element_bytes, *spec.strides_bytes)
     return bytes(
         TensorMapFields(ANCHOR, spec.dims, strides, spec.box, len(spec.dims), spec.swizzle_bytes)
     )

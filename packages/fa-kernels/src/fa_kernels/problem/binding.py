@@ -1,7 +1,6 @@
 """Notes which fields of a kernel's params stand for which of a call's tensors."""
 
 import ctypes
-from typing import Literal
 
 from fa_configs.config import PANEL_BYTES
 from fa_kernels import features
@@ -15,12 +14,6 @@ ROLES = {
     **dict.fromkeys(("batch", "cache_batch", "pages"), "batch"),
     **dict.fromkeys(("seq_q", "seq_k", "seq_new", "page_size"), "row"),
     **dict.fromkeys(("heads", "kv_heads"), "head"),
-}
-_ELEMENTS: dict[str, Literal["fp8", "fp16", "bf16", "fp32"]] = {
-    "torch.float8_e4m3fn": "fp8",
-    "torch.float16": "fp16",
-    "torch.bfloat16": "bf16",
-    "torch.float32": "fp32",
 }
 
 
@@ -55,11 +48,11 @@ class Binding:
         call = self._call
         dtype, axes = call.dtypes[name], call.axes[name]
         columns = {"d_head": call.d_head, "d_value": call.d_value}[axes[-1]]
-        element, panel_columns = _ELEMENTS[str(dtype)], PANEL_BYTES // dtype.itemsize
+        panel_columns = PANEL_BYTES // dtype.itemsize
 
         def spec(row_bytes: int) -> TensorMapSpec:
             dims, box = (columns, box_rows, 2**30, 2**30), (panel_columns, box_rows, 1, 1)
-            return TensorMapSpec(element, dims, (row_bytes, 16, 2**34), box)
+            return TensorMapSpec(dtype.itemsize, dims, (row_bytes, 16, 2**34), box)
 
         swap = {"row": "head", "head": "row"} if rows_are_heads else {}
         roles = {axis: swap.get(role, role) for axis, role in ROLES.items()}

@@ -5,22 +5,11 @@ from fa_kernels.runtime.launch import Buffer, Launch, PlacedSlot, TensorMapSpec
 
 def describe(tensors: dict[str, Any], axis: int, step: int) -> tuple[object, object, object]: ...
 
-class Device:
-    name: str
-    major: int
-    minor: int
-    sm_count: int
-    max_shared_bytes: int
-    def __init__(self, index: int, driver_library: str) -> None: ...
-
 class Anchor:
     address: int
     def encode_tensor_map(self, spec: TensorMapSpec) -> bytes: ...
 
-class Kernel:
-    def __init__(
-        self, device: Device, cubin: bytes, symbol: str, threads: int, shared_bytes: int
-    ) -> None: ...
+class Kernel: ...
 
 class BoundKernel:
     def __init__(
@@ -31,11 +20,9 @@ class Launcher:
     anchor: Anchor
     uses_scratch: bool
     def __init__(
-        self,
-        device: Device,
-        stream: Callable[[], int],
-        allocate: Callable[..., Any],
+        self, index: int, library: str, stream: Callable[[], int], allocate: Callable[[int], Any]
     ) -> None: ...
+    def load(self, cubin: bytes, symbol: str, threads: int, shared_bytes: int) -> Kernel: ...
     def run(
         self, launches: list[Launch], arguments: dict[str, Any], workspace: dict[str, Buffer], /
     ) -> None: ...

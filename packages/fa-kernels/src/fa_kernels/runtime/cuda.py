@@ -1,17 +1,15 @@
 """The backend for a real GPU."""
 
 import functools
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
+from fa_configs.architectures import get_architecture
 from fa_kernels.compiler.compile import architecture_to_compile, compile_kernel
 from fa_kernels.compiler.source import KernelSource
 from fa_kernels.runtime import torch_internals
 from fa_kernels.runtime.launch import BoundKernel
-
-if TYPE_CHECKING:
-    from fa_kernels.runtime import _launcher
 
 # For workspace. It comes from the same allocator as a tensor, and skips the dispatcher.
 _new_storage = torch.UntypedStorage
@@ -32,29 +30,24 @@ class CudaBackend:
         # Imported here so that the emulator and the compiler also work from an unbuilt checkout.
         from fa_kernels.runtime import _launcher
 
-        self._native = _launcher
-        self._device = _launcher.Device(index, driver_library)
-        self._kernels: dict[KernelSource, _launcher.Kernel] = {}
-        self.name = self._device.name
-        self.arch = architecture_of(self.name, self._device.major, self._device.minor)
-        self.sm_count = self._device.sm_count
-        self.max_shared_bytes = self._device.max_shared_bytes
-        stream = torch_internals.current_stream_getter(index)
-        device = torch.device("cuda", index)
+        stream, device = torch_internals.current_stream_getter(index), torch.device("cuda", index)
         self.launcher = _launcher.Launcher(
-            self._device, stream, lambda n: _new_storage(n, device=device)
+            index, driver_library, stream, lambda n: _new_storage(n, device=device)
         )
         self._anchor, self.run = self.launcher.anchor, self.launcher.run
+        self._bind, self._kernel = _launcher.BoundKernel, functools.cache(self._load)
+        gpu = torch.cuda.get_device_properties(index)
+        self.name, self.arch = gpu.name, architecture_of(gpu.name, gpu.major, gpu.minor)
+        self.sm_count = gpu.multi_processor_count
+        self.max_shared_bytes = get_architecture(self.arch).max_shared_bytes
 
-    def load(self, kernel: BoundKernel) -> "_launcher.BoundKernel":
-        source = kernel.source
-        if source not in self._kernels:
-            cubin = compile_kernel(source, self.arch).cubin
-            self._kernels[source] = self._native.Kernel(
-                self._device, cubin, source.symbol, source.threads, source.shared_bytes
-            )
+    def load(self, kernel: BoundKernel) -> Any:
         slots = kernel.placed_slots(self._anchor.address, self._anchor.encode_tensor_map)
-        return self._native.BoundKernel(self._kernels[source], slots, kernel.counter_offset())
+        return self._bind(self._kernel(kernel.source), slots, kernel.counter_offset())
+
+    def _load(self, source: KernelSource) -> Any:
+        cubin = compile_kernel(source, self.arch).cubin
+        return self.launcher.load(cubin, source.symbol, source.threads, source.shared_bytes)
 
 
 @functools.cache

@@ -13,50 +13,33 @@ from fa_kernels.compiler.source import KernelSource, leaf_fields
 # ctypes cannot express: put such fields first, and pad what lies between them.
 TensorMap = ctypes.c_uint8 * 128
 
-ELEMENT_BYTES = {"fp8": 1, "fp16": 2, "bf16": 2, "fp32": 4}
-
 
 @dataclasses.dataclass(frozen=True)
 class TensorMapSpec:
-    """How TMA sees memory. Dimensions go from the innermost, which is contiguous, outwards.
+    """How TMA sees memory. Its four dimensions go from the contiguous one outwards.
 
     Every map starts at the device's anchor; row_map.cuh says why, and how it gets from
     there to a tensor.
     """
 
-    element: Literal["fp8", "fp16", "bf16", "fp32"]
-    dims: tuple[int, ...]
-    strides_bytes: tuple[int, ...]  # of every dimension but the innermost
-    box: tuple[int, ...]
+    element_bytes: int
+    dims: tuple[int, int, int, int]
+    strides_bytes: tuple[int, int, int]  # of every dimension but the innermost
+    box: tuple[int, int, int, int]
     swizzle_bytes: Literal[0, 32, 64, 128] = 128
 
     def __post_init__(self) -> None:
         """Apply the driver's rules here, by name, and for the emulator too."""
-        rank = len(self.dims)
-        self._require(
-            1 <= rank <= 5 and len(self.box) == rank == len(self.strides_bytes) + 1,
-            "1 to 5 dimensions, as many box sizes, and one stride fewer",
-        )
-        # A dimension of size 1 is never stepped along, and torch gives it any stride at all.
-        outer = zip(self.dims[1:], self.strides_bytes, strict=True)
-        strides = tuple(stride if size > 1 else 0 for size, stride in outer)
-        object.__setattr__(self, "strides_bytes", strides)
-        row_bytes = self.box[0] * ELEMENT_BYTES[self.element]
-        self._require(all(1 <= size <= 2**32 for size in self.dims), "sizes from 1 to 2^32")
-        self._require(all(1 <= size <= 256 for size in self.box), "box sizes from 1 to 256")
-        self._require(all(0 <= stride < 2**40 for stride in strides), "strides from 0 to 2^40")
-        self._require(
-            all(n % 16 == 0 for n in (*strides, row_bytes)),
-            "strides and a box row that are multiples of 16 bytes",
-        )
-        self._require(
-            self.swizzle_bytes == 0 or row_bytes <= self.swizzle_bytes,
-            "a box row no wider than its swizzle",
-        )
-
-    def _require(self, holds: bool, rule: str) -> None:
-        if not holds:
-            raise ValueError(f"A tensor map needs {rule}; got {self}")
+        row_bytes, strides = self.box[0] * self.element_bytes, self.strides_bytes
+        for rule, holds in {
+            "sizes from 1 to 2^32": all(1 <= size <= 2**32 for size in self.dims),
+            "box sizes from 1 to 256": all(1 <= size <= 256 for size in self.box),
+            "strides from 0 to 2^40": all(0 <= stride < 2**40 for stride in strides),
+            "multiples of 16 bytes": not any(n % 16 for n in (*strides, row_bytes)),
+            "a box row no wider than its swizzle": row_bytes <= (self.swizzle_bytes or row_bytes),
+        }.items():
+            if not holds:
+                raise ValueError(f"A tensor map needs {rule}; got {self}")
 
 
 @dataclasses.dataclass(frozen=True)
