@@ -73,7 +73,7 @@ HOPPER = {
         "v_ring().init(kConsumerWarps - 1,",
     ),
     "wgmma wait": Damage(
-        "kernels/forward/hopper/consumer.cuh", "ptx::wgmma_wait<kLater>();", {"missing wait"}
+        "arch/sm90/matmul.cuh", "ptx::wgmma_wait<kLater>();", {"missing wait"}
     ),
     "wgmma fence": Damage(
         "kernels/forward/hopper/consumer.cuh", "ptx::wgmma_fence();", {"missing fence"}

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/sm90/matmul.cuh"
-#include "attention/problem.cuh"
 #include "ptx/wgmma_fp8.cuh"
 
 namespace fa::sm90 {
@@ -42,9 +41,8 @@ struct TransposedValues {
 
   // In global memory, a head's blocks follow each other. One of zeros comes last, for tiles that
   // see no key.
-  static FA_DEVICE i64 offset_of(const Problem& problem, int batch, int kv_head, int block) {
-    const i64 head = i64(batch) * (problem.heads / problem.group) + kv_head;
-    return (head * (ceil_div(problem.seq_k, kKeys) + 1) + block) * kBytes;
+  static FA_DEVICE i64 offset_of(i64 head_in_batch, int seq_k, int block) {
+    return (head_in_batch * (ceil_div(seq_k, kKeys) + 1) + block) * kBytes;
   }
 
   // Once for each slot, by a whole warp.

@@ -6,6 +6,7 @@
 
 #include "arch/sm90/fp8_matmul.cuh"
 #include "arch/sm90/tile_load.cuh"
+#include "attention/problem.cuh"
 #include "ptx/kernel.cuh"
 
 namespace fa::auxiliary {
@@ -53,7 +54,8 @@ struct TransposeValues {
     ptx::sync_cta();
 
     if (ptx::thread_index() > 0) return;
-    ptx::bulk_store(params.transposed_v + To::offset_of(problem, batch, kv_head, block), to.address,
+    const i64 head = i64(batch) * (problem.heads / problem.group) + kv_head;
+    ptx::bulk_store(params.transposed_v + To::offset_of(head, problem.seq_k, block), to.address,
                     To::kBytes);
     ptx::tma_store_commit();
     ptx::tma_store_wait_read<0>();

@@ -15,13 +15,6 @@ FA_DEVICE void issue(Products products) {
   ptx::wgmma_commit();
 }
 
-// Waits for all but the newest kPending groups, which frees these registers.
-template <int kPending, class... Registers>
-FA_DEVICE void finish(Registers&... registers) {
-  ptx::wgmma_wait<kPending>();
-  (ptx::pin(registers), ...);
-}
-
 template <class Config, class Traits>
 class Consumer {
  protected:
@@ -110,7 +103,7 @@ class Consumer {
     const auto info = steps_.slot();
     const SlowPaths slow_paths = info.slow_paths();
     gradient().prepare(place());
-    finish<kLater>(scores.values);
+    await_products<kLater>(scores.values);
     trace_.mark(Phase::softmax);
     return gradient().template recompute_weights<kDrops>(scores, slow_paths, place());
   }
@@ -235,11 +228,11 @@ class Consumer {
     };
     Scores other;
     multiply_half(other, 1 - half(), [&] {
-      finish<0>(other.values);
+      await_products<0>(other.values);
       panels.release();
     });
     multiply_half(d, half(), [&] { panels.advance(); });
-    finish<0>(d.values);
+    await_products<0>(d.values);
     d.add(other);
   }
 

@@ -204,8 +204,7 @@ struct DqKernel {
                                         step > 0 || slice > 0);
       }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      ptx::pin(dq.values);
+      await_products<0>(dq.values);
       ds_ring.release();
       k_ring.release();
     }

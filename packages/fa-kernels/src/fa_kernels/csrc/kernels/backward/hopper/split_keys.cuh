@@ -58,11 +58,11 @@ class SplitKeys : Consumer<Config, Traits> {
     await_ds();
     issue_dq(dq);
     Base::issue_update(dk_, d_scores, Shared::q(steps_.stage()));
-    finish<1>(dv_.values, weights.slices, dq.values);
+    await_products<1>(dv_.values, weights.slices, dq.values);
     if (last) k_ring_.release();
     this->deliver_dq(dq, across(), this->await_dq_permit());
     trace_.mark(Phase::multiply);
-    finish<0>(dk_.values, d_scores.slices);
+    await_products<0>(dk_.values, d_scores.slices);
     this->release_step();
   }
 
@@ -83,14 +83,14 @@ class SplitKeys : Consumer<Config, Traits> {
     ptx::async_proxy_fence();
     if constexpr (kOwesDq) {
       const bool finishes = this->await_dq_permit();
-      finish<2>(dq.values);
+      await_products<2>(dq.values);
       announce_ds(last);
       this->deliver_dq(dq, across(), finishes);
     } else {
       announce_ds(last);
     }
     trace_.mark(Phase::multiply);
-    finish<0>(dv_.values, weights.slices, dk_.values, d_scores.slices);
+    await_products<0>(dv_.values, weights.slices, dk_.values, d_scores.slices);
     this->release_step();
   }
 
@@ -98,7 +98,7 @@ class SplitKeys : Consumer<Config, Traits> {
     DqPiece dq;
     await_ds();
     issue_dq(dq);
-    finish<0>(dq.values);
+    await_products<0>(dq.values);
     k_ring_.release();
     this->deliver_dq(dq, across(), this->await_dq_permit());
   }
@@ -126,7 +126,7 @@ class SplitKeys : Consumer<Config, Traits> {
   // had finished reading this one by then.
   FA_DEVICE Rounded write_ds(const Scores& gains, Scores& d_weights, Rounded& weights) {
     trace_.mark(Phase::multiply);
-    finish<0>(d_weights.values);
+    await_products<0>(d_weights.values);
     trace_.mark(Phase::softmax);
     const Rounded d_scores = this->gradient().score_gradients(gains, d_weights, this->place());
     this->store_rows(Shared::ds(parity_), d_scores);

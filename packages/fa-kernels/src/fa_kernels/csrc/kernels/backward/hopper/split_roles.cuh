@@ -115,7 +115,7 @@ class SplitRoles : Consumer<Config, Traits> {
     Scores d_weights;
     this->issue_dp(d_weights, this->own_rows(v_ring_.slot()));
     this->gradient().prepare(this->place());
-    finish<0>(d_weights.values);
+    await_products<0>(d_weights.values);
     if (last) v_ring_.release();
 
     trace_.mark(Phase::wait_for_turn);
@@ -139,7 +139,7 @@ class SplitRoles : Consumer<Config, Traits> {
   // Waits for dV or dK.
   template <int kCols>
   FA_DEVICE void end_step(Accumulator<kCols>& gradient, Rounded& left) {
-    finish<0>(gradient.values, left.slices);
+    await_products<0>(gradient.values, left.slices);
     this->release_step();
   }
 
@@ -160,12 +160,12 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE void deliver_pieces(DqPiece (&dq)[kPieces], int first_panel, bool last) {
     const bool finishes = this->await_dq_permit();
     if constexpr (kPieces == 2) {
-      finish<kLater + 1>(dq[0].values);
+      await_products<kLater + 1>(dq[0].values);
       this->template deliver_dq<false>(dq[0], first_panel, finishes);
       if constexpr (Config::bulk_dq) this->await_dq_permit();
     }
     trace_.mark(Phase::multiply);
-    finish<kLater>(dq[kPieces - 1].values);
+    await_products<kLater>(dq[kPieces - 1].values);
     if (last) k_ring_.release();
     this->deliver_dq(dq[kPieces - 1], first_panel + kPieces - 1, finishes);
   }

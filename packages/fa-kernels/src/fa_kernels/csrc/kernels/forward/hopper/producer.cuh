@@ -132,10 +132,10 @@ class Producer {
     auto ring = Shared::v_ring();
     using Tile = decltype(ring.slot());
     while (const Work work = queue_.wait_for_front().work) {
-      const int kv_head = work.kv_head<Traits>(problem);
+      const i64 head = i64(work.sequence.batch) * (problem.heads / problem.group) +
+                       work.kv_head<Traits>(problem);
       FA_NO_UNROLL for (int block = work.steps.end - 1; block >= work.steps.begin; block--) {
-        const u8* from =
-            params_.transposed_v + Tile::offset_of(problem, work.sequence.batch, kv_head, block);
+        const u8* from = params_.transposed_v + Tile::offset_of(head, problem.seq_k, block);
         if constexpr (kClusterSize == 1) {
           load_bytes(from, ring);
         } else {
