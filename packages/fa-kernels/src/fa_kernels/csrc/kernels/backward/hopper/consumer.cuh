@@ -50,16 +50,15 @@ class Consumer {
     trace_.mark(Phase::done);
   }
 
-  // S^T = K Q^T and dP^T = V dO^T, for this warpgroup's keys.
-  FA_DEVICE void issue_s(Scores& s) {
-    shift_picker_ = StatTerms::picker(StatTerms::kShift);
-    issue_scores(s, own_rows(k_ring_.slot()), Shared::q(steps_.stage()), shift_picker_);
+  // S^T = K Q^T and dP^T = V dO^T, for this warpgroup's keys. Only folded_stats uses the picker,
+  // which must outlast the product.
+  FA_DEVICE void issue_s(Scores& s, Picker& shift) {
+    issue_scores(s, own_rows(k_ring_.slot()), Shared::q(steps_.stage()), shift);
   }
 
   template <class Values>
-  FA_DEVICE void issue_dp(Scores& dp, const Values& values) {
-    delta_picker_ = StatTerms::picker(StatTerms::kDelta);
-    issue_scores(dp, values, Shared::d_o(steps_.stage()), delta_picker_);
+  FA_DEVICE void issue_dp(Scores& dp, const Values& values, Picker& delta) {
+    issue_scores(dp, values, Shared::d_o(steps_.stage()), delta);
   }
 
   template <class Tile>
@@ -306,7 +305,6 @@ class Consumer {
   const MappedParams& params_;
   u32 warp_;
   typename Gradient::Inputs inputs_;
-  Picker shift_picker_, delta_picker_;  // folded_stats. They must outlast their products
   typename Shared::Permits permits_ = Shared::permits(warpgroup());
   typename Shared::Queue queue_ = Shared::queue();
 };

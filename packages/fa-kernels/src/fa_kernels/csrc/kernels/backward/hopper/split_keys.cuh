@@ -106,7 +106,7 @@ class SplitKeys : Consumer<Config, Traits> {
   // Issues S and dP, and returns P. Some modifiers need dP's registers until P is done.
   FA_DEVICE Rounded start_step(Scores& gains, Scores& d_weights) {
     steps_.acquire();
-    this->issue_s(gains);
+    this->issue_s(gains, shift_);
     if constexpr (!kIsCrowded) issue_dp(d_weights);
     const Rounded weights = this->template recompute_weights<kIsCrowded ? 0 : 1, false>(gains);
     if constexpr (kIsCrowded) issue_dp(d_weights);
@@ -116,9 +116,9 @@ class SplitKeys : Consumer<Config, Traits> {
   FA_DEVICE void issue_dp(Scores& d_weights) {
     if constexpr (Shared::kHoldsV) {
       ptx::pin(values_.slices);
-      Base::issue_dp(d_weights, values_);
+      Base::issue_dp(d_weights, values_, delta_);
     } else {
-      Base::issue_dp(d_weights, this->own_rows(v_ring_.slot()));
+      Base::issue_dp(d_weights, this->own_rows(v_ring_.slot()), delta_);
     }
   }
 
@@ -159,6 +159,9 @@ class SplitKeys : Consumer<Config, Traits> {
   Accumulator<kHeadWidth<Config, Traits>> dk_;
   Accumulator<Shared::kValueCols> dv_;
   Operand<Element, Shared::kValueCols> values_;  // v_in_registers
+  // Made anew in each step, these would cause NVRTC 13.5 to serialise the products.
+  typename Base::Picker shift_ = StatTerms::picker(StatTerms::kShift);
+  typename Base::Picker delta_ = StatTerms::picker(StatTerms::kDelta);
   u32 parity_ = 0;
 };
 

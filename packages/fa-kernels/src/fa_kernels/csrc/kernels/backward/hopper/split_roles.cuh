@@ -103,7 +103,8 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE Rounded make_weights() {
     steps_.acquire();
     Scores scores;
-    this->issue_s(scores);
+    auto shift = StatTerms::picker(StatTerms::kShift);
+    this->issue_s(scores, shift);
     const Rounded weights = this->template recompute_weights<0>(scores);
     this->store_rows(gains_tile(), to_operand<Element>(scores));
     ptx::barrier_arrive(kGainsReady + gains_slot(), kParties);
@@ -113,7 +114,8 @@ class SplitRoles : Consumer<Config, Traits> {
   FA_DEVICE Rounded make_ds(bool last) {
     steps_.acquire();
     Scores d_weights;
-    this->issue_dp(d_weights, this->own_rows(v_ring_.slot()));
+    auto delta = StatTerms::picker(StatTerms::kDelta);
+    this->issue_dp(d_weights, this->own_rows(v_ring_.slot()), delta);
     this->gradient().prepare(this->place());
     await_products<0>(d_weights.values);
     if (last) v_ring_.release();
