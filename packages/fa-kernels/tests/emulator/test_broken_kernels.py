@@ -72,9 +72,7 @@ HOPPER = {
         {"missing wait", "race", "deadlock"},
         "v_ring().init(kConsumerWarps - 1,",
     ),
-    "wgmma wait": Damage(
-        "arch/sm90/matmul.cuh", "ptx::wgmma_wait<kLater>();", {"missing wait"}
-    ),
+    "wgmma wait": Damage("arch/sm90/matmul.cuh", "ptx::wgmma_wait<kLater>();", {"missing wait"}),
     "wgmma fence": Damage(
         "kernels/forward/hopper/consumer.cuh", "ptx::wgmma_fence();", {"missing fence"}
     ),
