@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fa_configs.architectures import WARP_SIZE
+from fa_configs.architectures import KIB, WARP_SIZE
 from fa_configs.config import MMA_TILE, KernelConfig
 from fa_configs.enums import Pass
 from fa_configs.hopper import PANEL_COLUMNS, WARPGROUP_THREADS
+from fa_configs.model import round_up
 from fa_configs.traits import DENSE, Traits
 
 STATS_BYTES = 208  # what the preprocess kernel finds out about 16 queries
@@ -74,7 +75,8 @@ class HopperBackwardKernelConfig(BackwardKernelConfig):
         next_k = (self.k_stages - 1) * self.dtype.size_bytes * self.B_c * self.d_head
         results = _CONSUMER_WARPS * (2048 if self.d_head >= 256 else 4096)
         control = _WIDE_CONTROL_BYTES if self.halves > 1 else _CONTROL_BYTES
-        return self._operand_bytes(traits, self.halves) + next_k + ds + results + control
+        unstaged = self._operand_bytes(traits, self.halves) + next_k + ds + control
+        return round_up(unstaged, KIB) + results
 
     def _step_info_bytes(self) -> int:
         folded = _FOLDED_STEP_BYTES + self.B_r // MMA_TILE * STAT_TERMS_BYTES

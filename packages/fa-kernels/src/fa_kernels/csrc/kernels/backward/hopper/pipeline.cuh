@@ -106,19 +106,8 @@ struct Pipeline {
   static constexpr int kQOffset = kVOffset + VTile::kBytes;
   static constexpr int kDoOffset = kQOffset + Config::stages * QTile::kBytes;
   static constexpr int kDsOffset = kDoOffset + Config::stages * DoTile::kBytes;
-  static constexpr int kStagingOffset = kDsOffset + 2 * DsTile::kBytes;
-  static constexpr int kControlBytes = kIsWide<Config> ? 576 : 448;
-
- public:
-  // Each consumer warp sends its results to global memory through a staging buffer.
-  static constexpr int kStagingBytes = Config::d_head >= 256 ? 2048 : 4096;
-  static constexpr int kDeliveryCols =
-      Config::bulk_dq ? kStagingBytes / (kFragmentRows * sizeof(float)) : Config::d_head;
-  static_assert(!Config::fused_convert || kDeliveryCols >= kPieceCols,
-                "fused_convert with d_head 256 or 512 needs bulk_dq off");
-
- private:
-  static constexpr int kInfoOffset = kStagingOffset + kConsumerWarps * kStagingBytes;
+  // Not at the end: memcheck takes folded stats, whose columns repeat, for twice their size.
+  static constexpr int kInfoOffset = kDsOffset + 2 * DsTile::kBytes;
   static constexpr int kQueueOffset =
       kInfoOffset + Config::stages * StepInfo<Config::B_r, Config::folded_stats>::kBytes;
   static constexpr int kPermitOffset = kQueueOffset + Queue::kBytes;
@@ -128,10 +117,19 @@ struct Pipeline {
   static constexpr int kPermitBarriers = kVBarriers + VRing::kBarrierBytes;
   static constexpr int kDsBarrier = kPermitBarriers + kConsumers * Permits::kBarrierBytes;
   static constexpr int kPanelBarriers = kDsBarrier + ptx::kMbarrierBytes;
+  static constexpr int kControlEnd = kQueueOffset + (kIsWide<Config> ? 576 : 448);
+  static_assert(kPanelBarriers + (kIsWide<Config> ? PanelRing::kBarrierBytes : 0) <= kControlEnd);
+  static constexpr int kStagingOffset = ceil_div(kControlEnd, 1024) * 1024;
 
  public:
-  static constexpr int kBytes = kQueueOffset + kControlBytes;
-  static_assert(kPanelBarriers + (kIsWide<Config> ? PanelRing::kBarrierBytes : 0) <= kBytes);
+  // Each consumer warp sends its results to global memory through a staging buffer.
+  static constexpr int kStagingBytes = Config::d_head >= 256 ? 2048 : 4096;
+  static constexpr int kDeliveryCols =
+      Config::bulk_dq ? kStagingBytes / (kFragmentRows * sizeof(float)) : Config::d_head;
+  static_assert(!Config::fused_convert || kDeliveryCols >= kPieceCols,
+                "fused_convert with d_head 256 or 512 needs bulk_dq off");
+
+  static constexpr int kBytes = kStagingOffset + kConsumerWarps * kStagingBytes;
   static_assert(kBytes <= kMaxSharedBytes, "the tiles must fit in shared memory");
 
   static FA_DEVICE KRing k_ring() { return {at(0), at(kKBarriers)}; }
