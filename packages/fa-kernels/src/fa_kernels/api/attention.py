@@ -16,7 +16,7 @@ from fa_kernels.api.arguments import (
 )
 from fa_kernels.autograd.routing import attend, attend_into
 from fa_kernels.planning.scalars import scalar
-from fa_kernels.problem.options import Options
+from fa_kernels.problem.options import new_options
 
 
 @takes_every_feature
@@ -68,14 +68,14 @@ def flash_attn_func(
     """
     tensors = with_optional(
         {"q": q, "k": k, "v": v},
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        ("alibi_slopes", alibi_slopes),
+        ("sinks", sinks),
+        ("q_descale", q_descale),
+        ("k_descale", k_descale),
+        ("v_descale", v_descale),
     )
     left, right = window_bounds(window_size)
-    options = Options(
+    options = new_options(
         softmax_scale=softmax_scale,
         causal=causal,
         window_left=left,
@@ -144,18 +144,18 @@ def flash_attn_varlen_func(
         cu_seqlens_k = None  # with pages it gives only lengths, and servers pass a dummy
     tensors = with_optional(
         {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q},
-        cu_seqlens_k=cu_seqlens_k,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        block_table=block_table,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        ("cu_seqlens_k", cu_seqlens_k),
+        ("seqused_q", seqused_q),
+        ("seqused_k", seqused_k),
+        ("block_table", block_table),
+        ("alibi_slopes", alibi_slopes),
+        ("sinks", sinks),
+        ("q_descale", q_descale),
+        ("k_descale", k_descale),
+        ("v_descale", v_descale),
     )
     left, right = window_bounds(window_size)
-    options = Options(
+    options = new_options(
         softmax_scale=softmax_scale,
         causal=causal,
         window_left=left,
@@ -234,23 +234,23 @@ def flash_attn_with_kvcache(
         cache_seqlens, cache_length = same_lengths(cache_length, cu_seqlens_q), None
     tensors = with_optional(
         {"q": q, "k": k_cache, "v": v_cache},
-        new_k=k,
-        new_v=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        cu_seqlens_q=cu_seqlens_q,
-        cache_seqlens=cache_seqlens,
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        block_table=block_table,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        ("new_k", k),
+        ("new_v", v),
+        ("rotary_cos", rotary_cos),
+        ("rotary_sin", rotary_sin),
+        ("cu_seqlens_q", cu_seqlens_q),
+        ("cache_seqlens", cache_seqlens),
+        ("cache_batch_idx", cache_batch_idx),
+        ("cache_leftpad", cache_leftpad),
+        ("block_table", block_table),
+        ("alibi_slopes", alibi_slopes),
+        ("sinks", sinks),
+        ("q_descale", q_descale),
+        ("k_descale", k_descale),
+        ("v_descale", v_descale),
     )
     left, right = window_bounds(window_size)
-    options = Options(
+    options = new_options(
         softmax_scale=softmax_scale,
         causal=causal,
         window_left=left,

@@ -10,7 +10,7 @@ from fa_kernels.api.attn_mask import aligns_top_left, is_causal_bias, mask_progr
 from fa_kernels.autograd.routing import attend, require_tensors
 from fa_kernels.planning.scalars import scalar
 from fa_kernels.planning.shapes import Tensors
-from fa_kernels.problem.options import Options
+from fa_kernels.problem.options import new_options
 
 
 def scaled_dot_product_attention(
@@ -71,7 +71,7 @@ def like_sdpa(
         )
         tensors |= captured
         is_causal = False
-    options = Options(
+    options = new_options(
         softmax_scale=scalar("scale", scale, float, None),
         causal=is_causal,
         dropout_p=with_dropout(tensors, dropout_p),

@@ -1,5 +1,6 @@
 """A call's arguments that are not tensors."""
 
+import functools
 from collections import namedtuple
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,9 @@ else:
     Options = namedtuple(
         "Options", [o.name for o in DECLARED], defaults=[o.default for o in DECLARED]
     )
+
+# `Options(...)` in half the time: calling the class would first pack the keywords into a dict.
+new_options = functools.partial(Options.__new__, Options)
 
 
 def replace(options: Options, **changes: Any) -> Options:

@@ -91,7 +91,7 @@ def call_of(q: Tensor, k: Tensor, v: Tensor, **given: Any) -> tuple[Tensors, Opt
     if "window_size" in given:
         given["window_left"], given["window_right"] = window_bounds(given.pop("window_size"))
     options = {name: given.pop(name) for name in Options._fields if name in given}
-    return with_optional({"q": q, "k": k, "v": v}, **given), Options(**options)
+    return with_optional({"q": q, "k": k, "v": v}, *given.items()), Options(**options)
 
 
 def forward_pass(o: Tensor | None = None, **given: Any) -> tuple[Any, ...]:

@@ -60,7 +60,7 @@ def attention(
     if softcap:
         options["softcap"] = softcap
     if s_aux is not None:
-        with_optional(tensors, sinks=s_aux)
+        with_optional(tensors, ("sinks", s_aux))
     if dropout:
         options["dropout_p"] = with_dropout(tensors, dropout)
     if given.get("deterministic") and torch.is_grad_enabled():
