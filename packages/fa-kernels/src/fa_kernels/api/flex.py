@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from fa_kernels.autograd.routing import attend, require_tensors
 from fa_kernels.planning.shapes import Tensors
-from fa_kernels.problem.options import Options
+from fa_kernels.problem.options import new_options
 from fa_kernels.problem.params import BLOCK_MASK
 from fa_kernels.programs.tracer import Mod, trace
 
@@ -59,7 +59,7 @@ def flex_attention(
     elif score_mod is not None:
         program, captured = trace(query.device, score_mod, None)
         tensors |= captured
-    options = Options(
+    options = new_options(
         softmax_scale=scale,
         program=program,
         return_lse=return_lse,
@@ -80,7 +80,8 @@ def _require_type(name: str, value: object, kind: Any, words: str) -> None:
 
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> Tensors:
-    require_tensors({"query": query, "key": key, "value": value})
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        require_tensors({"query": query, "key": key, "value": value})
     q, k, v = query.shape, key.shape, value.shape
     if not len(q) == len(k) == len(v) == 4:
         raise ValueError(

@@ -24,6 +24,7 @@ from fa_kernels.runtime.torch_internals import assume_constant_result, is_operat
 Mod = Callable[..., Any]
 
 _INPUTS = 5
+_PLAIN_CONSTANTS = frozenset({bool, int, float})
 _ARITHMETIC = {name: name for name in ("add", "sub", "mul", "pow")}
 _ARITHMETIC |= {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _ARITHMETIC |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
@@ -46,7 +47,7 @@ def trace(
     Our own mods ask the tape to index a tensor, and so need no help under torch.compile.
     """
     tape = _Tape(device)
-    if not is_ours and torch.compiler.is_compiling():
+    if not is_ours and tape.is_compiling:
         with _SeeIndices():
             score, mask = tape.run(score_mod, mask_mod)
     else:
@@ -89,6 +90,7 @@ def kinds_of(tensors: list[Tensor]) -> tuple[tuple[str, int], ...]:
 class _Tape:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.is_compiling = torch.compiler.is_compiling()
         self.steps: list[Any] = []
         self.tensors: list[Tensor] = []
         self.tensor_steps: list[int] = []
@@ -102,7 +104,9 @@ class _Tape:
         return score, None if mask_mod is None else self.result(mask_mod(*indices))
 
     def result(self, value: Any) -> Any:
-        if not isinstance(value, Value | Tensor | numbers.Real):
+        if type(value) is Value:
+            return value.step
+        if not isinstance(value, Tensor | numbers.Real):
             raise TypeError(f"a score_mod or mask_mod must return a number, not {value!r}")
         return self.operand(value)
 
@@ -131,7 +135,7 @@ class _Tape:
                 args = (args[0], args[1].dtype)
             args = (args[0], *[x for x in args[1:] if isinstance(x, torch.dtype)])
         keywords = [(key, self.operand(x)) for key, x in kwargs.items() if key != "device"]
-        return self.add(name, tuple([self.operand(x) for x in args]), tuple(keywords))
+        return self.add(name, tuple(map(self.operand, args)), tuple(keywords))
 
     def index(self, source: Any, indices: Any) -> "Value":
         indices = indices if type(indices) is tuple else (indices,)
@@ -158,6 +162,8 @@ class _Tape:
         """Constants carry their type, since 1, 1.0 and True are equal as keys."""
         if type(x) is Value:
             return x.step
+        if type(x) in _PLAIN_CONSTANTS and not self.is_compiling:  # which may make it a symbol
+            return type(x).__name__, x
         if isinstance(x, Tensor):
             if x.dim() == 0 and x.device != self.device and x.is_cpu and not x.requires_grad:
                 return self.operand(x.item())  # as PyTorch, too, lets it join tensors on a GPU

@@ -14,6 +14,8 @@ from torch.autograd import forward_ad
 
 Allocator = Callable[[Any, Any, torch.dtype], Tensor]
 
+_OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 increment_versions = torch._C._increment_version
 _empty_on_current_gpu: Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -92,7 +94,7 @@ def teach_flop_counters(operator: Any, formula: Callable[..., Any]) -> None:
 
 def is_operator(function: object) -> bool:
     """Whether it is one of `torch.ops`."""
-    return isinstance(function, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+    return isinstance(function, _OPERATOR_TYPES)
 
 
 def base_of(view: Tensor) -> Tensor | None:
