@@ -228,9 +228,7 @@ def flash_attn_with_kvcache(
             if given, are then (total_q, heads, d), and num_splits is an upper bound.
     """
     cache_length: int | None = None
-    if type(cache_seqlens) is int:
-        cache_length, cache_seqlens = cache_seqlens, None
-    elif cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         cache_length, cache_seqlens = scalar("cache_seqlens", cache_seqlens, int, None), None
     if cu_seqlens_q is not None and cache_length is not None:
         cache_seqlens, cache_length = same_lengths(cache_length, cu_seqlens_q), None

@@ -162,7 +162,8 @@ class _Tape:
         """Constants carry their type, since 1, 1.0 and True are equal as keys."""
         if type(x) is Value:
             return x.step
-        if type(x) in _PLAIN_CONSTANTS and not self.is_compiling:  # which may make it a symbol
+        # A short way for host time. Under torch.compile, a plain number may be a symbol.
+        if type(x) in _PLAIN_CONSTANTS and not self.is_compiling:
             return type(x).__name__, x
         if isinstance(x, Tensor):
             if x.dim() == 0 and x.device != self.device and x.is_cpu and not x.requires_grad:
